@@ -1,0 +1,49 @@
+"""A PyTorch framework for writing and training learning algorithms.
+
+The names here are imported on first use, so that `machin --help` need not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from machin._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from machin.config import Config
+    from machin.errors import CheckpointError, ConfigError, TrainingError
+    from machin.frame.algorithms import DQN, PPO, SAC, Algorithm, TorchFramework
+    from machin.rl import EnvRunner
+    from machin.rng import seed
+
+__all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "Algorithm",
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "EnvRunner",
+    "TorchFramework",
+    "TrainingError",
+    "seed",
+]
+
+_HOMES = {
+    "CheckpointError": "errors",
+    "Config": "config",
+    "ConfigError": "errors",
+    "EnvRunner": "rl",
+    "TrainingError": "errors",
+    "seed": "rng",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'machin' has no attribute {name!r}")
+    return getattr(import_module(f"machin.{_HOMES.get(name, 'frame.algorithms')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

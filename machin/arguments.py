@@ -1,0 +1,146 @@
+"""Checks of a constructor's arguments, driven by its signature and annotations."""
+
+import functools
+import inspect
+import math
+import typing
+from collections.abc import Callable, Iterable
+from inspect import Parameter
+from typing import Annotated, Any, NamedTuple, TypeVar, cast
+
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from machin.errors import ConfigError, suggest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _not_nan(value: float) -> float:
+    if math.isnan(value):
+        raise ValueError("a number is needed")
+    return value
+
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Fraction = Annotated[Finite, Field(ge=0, le=1)]
+NonNegative = Annotated[Finite, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0), AfterValidator(_not_nan)]
+
+
+class Argument(NamedTuple):
+    default: Any
+    annotation: Any
+    positional: bool
+
+
+@functools.cache
+def _function_signature(function: Callable[..., Any]) -> tuple[dict[str, Argument], bool, bool]:
+    """A function's named arguments, and whether it has *args and **kwargs."""
+    try:
+        hints = typing.get_type_hints(function, include_extras=True)
+    except (NameError, TypeError):  # a name imported for type checkers only: nothing to check by
+        hints = {}
+    parameters = inspect.signature(function).parameters.values()
+    kinds = {item.kind for item in parameters}
+    arguments = {
+        item.name: Argument(item.default, hints.get(item.name, Any), item.kind != item.KEYWORD_ONLY)
+        for item in parameters
+        if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)
+    }
+    return arguments, Parameter.VAR_POSITIONAL in kinds, Parameter.VAR_KEYWORD in kinds
+
+
+def signature_of(cls: type) -> dict[str, Argument]:
+    """What `cls(...)` takes, following *args and **kwargs up to the parent classes."""
+    found: dict[str, Argument] = {}
+    by_position = by_keyword = True
+    for owner in cls.__mro__[:-1]:
+        if "__init__" not in vars(owner):
+            continue
+        arguments, star, double_star = _function_signature(vars(owner)["__init__"])
+        for name, argument in list(arguments.items())[1:]:
+            positional = argument.positional and by_position
+            if name not in found and (positional or by_keyword):
+                found[name] = argument._replace(positional=positional)
+        by_position, by_keyword = by_position and star, by_keyword and double_star
+        if not (by_position or by_keyword):
+            break
+    return found
+
+
+def refuse_unknown(where: str, given: Iterable[str], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{where}{name}: unknown {what}.{suggest(name, known)}")
+
+
+@functools.cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    # The tuple lets one config serve every annotation; pydantic refuses it for bare models.
+    return TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def validate(where: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type (so "1e-3" is a float and 1e6 a count), or a ConfigError."""
+    if annotation is Any:
+        return value
+    try:
+        return _adapter(annotation).validate_python((value,))[0]
+    except ValidationError as error:
+        reasons = dict.fromkeys(item["msg"] for item in error.errors())
+        shown = repr(value) if len(repr(value)) <= 60 else f"a {type(value).__name__}"
+        raise ConfigError(f"{where}: {shown} is not valid. {'; or '.join(reasons)}.") from None
+
+
+def checked(function: Function) -> Function:
+    """Refuse unknown keywords, and check and convert each argument by its annotation."""
+    constructs = function.__name__ == "__init__"
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        arguments, _, double_star = _function_signature(function)
+        where = type(args[0]).__name__ if constructs else function.__qualname__
+        if not double_star and kwargs.keys() - arguments.keys():
+            known = signature_of(type(args[0])) if constructs else arguments.keys() - {"self"}
+            refuse_unknown(f"{where}, ", kwargs, known, "keyword")
+
+        def convert(name: str, value: Any) -> Any:
+            if name not in arguments:
+                return value
+            return validate(f"{where}, {name}", value, arguments[name].annotation)
+
+        names = [name for name, argument in arguments.items() if argument.positional]
+        return function(
+            *map(convert, names, args),
+            *args[len(names) :],
+            **{name: convert(name, value) for name, value in kwargs.items()},
+        )
+
+    return cast(Function, wrapper)
+
+
+def guard_constructor(cls: type, finish: Callable[[Any], None]) -> None:
+    """Make `cls` refuse unknown keywords, and call `finish` once an instance is whole.
+
+    Meant for `__init_subclass__`. Suggestions come from the whole chain of constructors.
+    """
+    inner = cls.__init__  # type: ignore[misc]
+    if getattr(inner, "_guarded", False) and "__init__" not in vars(cls):
+        return
+
+    @functools.wraps(inner)
+    def constructor(self: Any, *args: Any, **kwargs: Any) -> None:
+        own, _, passes_on = _function_signature(inner)
+        if not passes_on and kwargs.keys() - own.keys():
+            known = {**signature_of(type(self)), **dict(list(own.items())[1:])}
+            refuse_unknown(f"{type(self).__name__}, ", kwargs, known, "keyword")
+        inner(self, *args, **kwargs)
+        if type(self).__init__ is constructor:
+            finish(self)
+
+    constructor._guarded = True  # type: ignore[attr-defined]
+    cls.__init__ = constructor  # type: ignore[misc]

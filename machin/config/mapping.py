@@ -1,0 +1,100 @@
+"""The `Config` mapping, and how configs are copied, merged and compared."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+from machin.errors import ConfigError, suggest
+
+_ABSENT = object()
+
+
+def plain(value: Any) -> Any:
+    """A copy made of new dicts, lists and tuples. Other values, such as classes, are shared."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    return value
+
+
+class Config(MutableMapping[str, Any]):
+    """A mutable mapping whose keys are attributes too. `data` is the plain dict behind it.
+
+    A nested mapping read as an attribute is a view, so `config.train.steps = 5` changes
+    `config`. A key named like a method, such as `items`, is reached with brackets.
+    """
+
+    data: dict[str, Any]
+
+    def __init__(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
+        object.__setattr__(self, "data", plain({**(mapping or {}), **values}))
+
+    def __getitem__(self, key: str) -> Any:
+        return self.data[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.data[key] = value.data if isinstance(value, Config) else value
+
+    def __delitem__(self, key: str) -> None:
+        del self.data[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.data)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getattr__(self, key: str) -> Any:
+        data = vars(self).get("data", {})  # absent while being unpickled
+        if key not in data:
+            raise AttributeError(f"the config has no key {key}.{suggest(key, map(str, data))}")
+        if not isinstance(data[key], dict):
+            return data[key]
+        view = object.__new__(type(self))
+        object.__setattr__(view, "data", data[key])
+        return view
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key == "data" or hasattr(type(self), key):
+            raise AttributeError(f"{key} is a member of Config. Write config[{key!r}] instead.")
+        self[key] = value
+
+    def __delattr__(self, key: str) -> None:
+        getattr(self, key)
+        del self[key]
+
+    def __copy__(self) -> "Config":
+        return type(self)(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.data!r})"
+
+
+def merge_config(conf: Mapping[str, Any], merge: Mapping[str, Any]) -> Config:
+    """A new config: `merge` over `conf`. Mappings merge deeply; everything else replaces."""
+    for config in (conf, merge):
+        if not isinstance(config, Mapping):
+            raise ConfigError(f"a config is a mapping, not {type(config).__name__}.")
+    merged = Config(conf)
+    for key, value in merge.items():
+        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            merged[key] = merge_config(merged[key], value)
+        else:
+            merged[key] = plain(value)
+    return merged
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[str]:
+    """One line for each leaf that differs, such as `train.seed: 0 -> 1`."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return [
+            line
+            for key in {**old, **new}
+            for line in differences(
+                old.get(key, _ABSENT), new.get(key, _ABSENT), f"{path}.{key}" if path else key
+            )
+        ]
+    if old == new:
+        return []
+    before, after = ("(absent)" if side is _ABSENT else repr(side) for side in (old, new))
+    return [f"{path}: {before} -> {after}"]

@@ -1,0 +1,33 @@
+"""The exception types, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["CheckpointError", "ConfigError", "TrainingError"]
+
+
+class CheckpointError(RuntimeError):
+    """A save could not be written, found or restored."""
+
+
+class ConfigError(ValueError):
+    """A config, an argument or a model is not what the library needs."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on, for instance because a loss is no longer finite."""
+
+
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` most likely misspells, if any."""
+    by_lower = {item.lower(): item for item in known}
+    found = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[found[0]] if found else None
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or lists them if there are few."""
+    known = list(known)
+    if match := nearest(name, known):
+        return f" Did you mean {match}?"
+    return f" Known: {', '.join(known)}." if 0 < len(known) <= 24 else ""
