@@ -1,0 +1,172 @@
+"""What a model directory holds, and whether it is intact."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import IO
+
+from machin.checkpoint import manifest as mf
+from machin.checkpoint.checksum import measure
+from machin.checkpoint.manifest import Damaged, FileEntry, Label, Manifest
+from machin.checkpoint.storage import Location, Storage, open_storage, reporting
+from machin.errors import CheckpointError
+
+
+def ordered(labels: set[Label]) -> list[Label]:
+    return sorted(labels, key=lambda label: (1, 0) if isinstance(label, str) else (0, label))
+
+
+class Catalog:
+    """One listing of a directory's manifests. Each is read when it is first needed."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._paths: dict[Label, list[str]] = defaultdict(list)
+        self._raw: dict[str, bytes | None] = {}
+        self._parsed: dict[str, Manifest | Damaged] = {}
+        for name in sorted(storage.list(mf.STATE)):
+            if (label := mf.parse_manifest_name(name)) is not None:
+                self._paths[label].append(f"{mf.STATE}/{name}")
+
+    @property
+    def labels(self) -> set[Label]:
+        return set(self._paths)
+
+    def raw(self, label: Label | None = None) -> dict[str, bytes]:
+        """The bytes of the manifests of one version, or of all, by path."""
+        groups = self._paths.values() if label is None else [self._paths.get(label, [])]
+        paths = [path for group in groups for path in group]
+        for path in paths:
+            if path not in self._raw:
+                self._raw[path] = mf.read_raw(self.storage, path)
+        return {path: raw for path in paths if (raw := self._raw[path]) is not None}
+
+    def entries(self, label: Label | None = None) -> dict[str, Manifest | Damaged]:
+        raws = self.raw(label)
+        for path in raws.keys() - self._parsed.keys():
+            try:
+                self._parsed[path] = mf.parse(raws[path], path)
+            except Damaged as error:
+                self._parsed[path] = error
+        return {path: self._parsed[path] for path in raws}
+
+    def manifests(self, label: Label | None = None) -> list[Manifest]:
+        """The readable manifests, in the order of their commits."""
+        found = [entry for entry in self.entries(label).values() if isinstance(entry, Manifest)]
+        return sorted(found, key=lambda manifest: manifest.sequence)
+
+    def being_deleted(self) -> list[Manifest]:
+        found = []
+        for name in self.storage.list(mf.STAGING):
+            path = f"{mf.STAGING}/{name}"
+            if name.endswith(".delete") and (raw := mf.read_raw(self.storage, path)):
+                with suppress(Damaged):  # then its model files are unknown, and are left alone
+                    found.append(mf.parse(raw, path))
+        return found
+
+    def changed(self, label: Label | None = None) -> bool:
+        """Whether a writer has replaced or deleted a manifest that was read, or listed."""
+        self.raw(label)
+        paths = self._raw if label is None else self._paths.get(label, [])
+        return any(
+            self._raw[path] is None or self._raw[path] != mf.read_raw(self.storage, path)
+            for path in paths
+        )
+
+
+def open_file(storage: Storage, *paths: str) -> IO[bytes]:
+    """The first of `paths` that exists. A committed model file may still be in staging."""
+    for path in paths:
+        with suppress(FileNotFoundError):
+            return storage.open(path)
+    raise Damaged(f"{paths[-1]}: missing")
+
+
+def check(file: IO[bytes], path: str, entry: FileEntry, checksum: bool = True) -> None:
+    size = file.seek(0, 2)
+    file.seek(0)
+    if size != entry.size:
+        raise Damaged(f"{path}: {size} bytes instead of {entry.size}")
+    if checksum and measure(file)[1] != entry.checksum:
+        raise Damaged(f"{path}: checksum differs")
+
+
+def matches(storage: Storage, path: str, entry: FileEntry) -> bool:
+    with storage.open(path) as file:
+        return measure(file) == (entry.size, entry.checksum)
+
+
+def faults(storage: Storage, manifest: Manifest, intact: set[str]) -> list[str]:
+    """What is wrong with a version's files. `intact` remembers the chunks already checked."""
+    files: dict[tuple[str, ...], FileEntry] = {
+        (manifest.staged_path(stem), manifest.model_path(stem)): entry
+        for stem, entry in manifest.models.items()
+    }
+    files |= {(manifest.part_path(rank),): part for rank, part in enumerate(manifest.parts)}
+    files |= {(path,): entry for path, entry in manifest.chunks.items() if path not in intact}
+    found = []
+    for paths, entry in files.items():
+        try:
+            with open_file(storage, *paths) as file:
+                check(file, paths[-1], entry)
+            intact.add(paths[-1])
+        except Damaged as error:
+            found.append(str(error))
+    return found
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    """One save. `size` counts the chunks that it shares with other versions."""
+
+    version: Label
+    time: datetime
+    size: int
+    metrics: dict[str, float]
+    models: dict[str, str]
+    """The `network_map` that it was saved with."""
+    framework: str
+    resumable: bool
+
+
+def _catalog(model_dir: Location) -> Catalog:
+    storage = open_storage(model_dir)
+    if not storage.list(""):
+        raise CheckpointError(f"{storage} does not exist, or is empty.")
+    return Catalog(storage)
+
+
+def list_versions(model_dir: Location) -> list[VersionInfo]:
+    """The saves in a directory whose manifests are readable, oldest commit first."""
+    with reporting(f"{model_dir} cannot be read"):
+        return [
+            VersionInfo(
+                manifest.version,
+                datetime.fromtimestamp(manifest.time, UTC),
+                manifest.size,
+                manifest.metrics,
+                {entry.attribute: stem for stem, entry in manifest.models.items()},
+                manifest.framework,
+                manifest.resumable,
+            )
+            for manifest in _catalog(model_dir).manifests()
+        ]
+
+
+def verify(model_dir: Location) -> dict[Label, list[str]]:
+    """Check every file's checksum. Returns each version's faults; an intact one has none."""
+    report: dict[Label, list[str]] = {}
+    intact: set[str] = set()
+    with reporting(f"{model_dir} cannot be read"):
+        catalog = _catalog(model_dir)
+        for label in ordered(catalog.labels):
+            while entries := catalog.entries(label).values():
+                found = [str(entry) for entry in entries if isinstance(entry, Damaged)]
+                for manifest in catalog.manifests(label):
+                    found += faults(catalog.storage, manifest, intact)
+                if not (found and catalog.changed(label)):
+                    report[label] = found
+                    break
+                catalog = Catalog(catalog.storage)  # a writer was at work, so look again
+    return report

@@ -1,0 +1,163 @@
+"""Putting saved state back into live objects: in place, and all or nothing."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from machin.checkpoint.tree import ObjectState, has_state, snapshot
+from machin.checkpoint.wrappers import bare_state_dict, load_bare_state_dict
+from machin.errors import CheckpointError
+
+
+class Restore:
+    """A block in which state is restored. If the block fails, all of it is put back.
+
+    In place means that shared memory, tied weights and captured steps stay valid.
+    """
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._undo = ExitStack()
+
+    def __enter__(self) -> "Restore":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None:
+            self._undo.close()
+
+    def on_failure(self, undo: Callable[..., object], *args: Any) -> None:
+        self._undo.callback(undo, *args)
+
+    def model(self, live: Any, state: Mapping[str, Any], name: str) -> None:
+        """Load a state dict into a model."""
+        if isinstance(live, nn.Module):
+            before = bare_state_dict(live)
+            # A lazy layer has no weights to put back, so it keeps those that it is given.
+            unset = [key for key, value in before.items() if nn.parameter.is_lazy(value)]
+            for key, value in before.items():
+                if isinstance(value, Tensor) and key not in unset:
+                    before[key] = value.to("cpu", copy=True)
+            self.on_failure(_put_back, live, before, unset)
+            self._apply(live, ObjectState("", state), name)
+        else:
+            self.value(live, ObjectState("", state), name)
+
+    def value(self, live: Any, saved: Any, name: str) -> Any:
+        """Restore `live`, and return what its owner should hold from now on."""
+        self.on_failure(_into, live, snapshot(live, name), name, {})
+        return self._apply(live, saved, name)
+
+    def attribute(self, owner: object, name: str, saved: Any) -> None:
+        live = getattr(owner, name, None)
+        restored = self.value(live, saved, name)
+        if restored is not live or not hasattr(owner, name):
+            setattr(owner, name, restored)
+            self.on_failure(setattr, owner, name, live)
+
+    def _apply(self, live: Any, saved: Any, name: str) -> Any:
+        try:
+            return _into(live, saved, name, {})
+        except Exception as error:  # a user's load_state_dict may raise anything
+            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+            lines = [line for line in lines if not line.startswith("Error(s) in loading")]
+            more = f" (and {len(lines) - 3} more)" if len(lines) > 3 else ""
+            raise CheckpointError(
+                f'{self._source} does not fit "{name}": {" ".join(lines[:3]).rstrip(".")}{more}. '
+                "Nothing was changed."
+            ) from error
+
+
+def _put_back(module: nn.Module, before: dict[str, Any], unset: list[str]) -> None:
+    now = bare_state_dict(module)
+    before.update((key, now[key]) for key in unset)
+    load_bare_state_dict(module, before)
+
+
+def _into(live: Any, saved: Any, where: str, filled: dict[int, int]) -> Any:
+    """`filled` maps each live array to the saved one that it took, so it takes no second one."""
+    if isinstance(saved, ObjectState):
+        _load_object(live, saved, where)
+        return live
+    if has_state(live) and saved is not None:
+        raise ValueError(f"{where} is a {type(live).__name__}, but a plain value was saved")
+    if isinstance(saved, Tensor) and isinstance(live, Tensor):
+        fits = live.shape == saved.shape and (live.dtype == saved.dtype or live.requires_grad)
+        if not fits and live.requires_grad and live.is_leaf:
+            raise ValueError(f"{where} has shape {list(live.shape)}, not {list(saved.shape)}")
+        writable = live.is_leaf and (live.is_contiguous() or 0 not in live.stride())
+        if not (fits and writable and filled.setdefault(id(live), id(saved)) == id(saved)):
+            return saved.to(live.device)
+        with torch.no_grad():
+            return live.copy_(saved)
+    if isinstance(saved, np.ndarray) and isinstance(live, np.ndarray):
+        fits = live.shape == saved.shape and live.dtype == saved.dtype and live.flags.writeable
+        if not (fits and filled.setdefault(id(live), id(saved)) == id(saved)):
+            return saved
+        live[...] = saved
+        return live
+    if isinstance(saved, dict):
+        old = live if isinstance(live, Mapping) else {}
+        values = {k: _into(old.get(k), v, f"{where}[{k!r}]", filled) for k, v in saved.items()}
+        target = live if isinstance(live, MutableMapping) else saved
+        target.clear()
+        for key, value in values.items():
+            target[key] = value
+        return target
+    if isinstance(saved, list | tuple | deque):
+        olds = list(live) if isinstance(live, list | tuple | deque) else []
+        olds += [None] * (len(saved) - len(olds))
+        items = [_into(olds[i], item, f"{where}[{i}]", filled) for i, item in enumerate(saved)]
+        if isinstance(saved, tuple):
+            named = len(getattr(live, "_fields", ())) == len(items) > 0
+            return type(live)(*items) if named else tuple(items)
+        keeps = getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
+        sequence = live if isinstance(live, type(saved)) and keeps else saved
+        sequence.clear()
+        sequence.extend(items)
+        return sequence
+    return _into_generator(live, saved) if type(live) is type(saved) else saved
+
+
+def _into_generator(live: Any, saved: Any) -> Any:
+    if isinstance(saved, random.Random):
+        live.setstate(saved.getstate())
+    elif isinstance(saved, np.random.Generator):
+        live.bit_generator.state = saved.bit_generator.state
+    elif isinstance(saved, np.random.RandomState):
+        live.set_state(saved.get_state(legacy=False))
+    elif isinstance(saved, torch.Generator):
+        live.set_state(saved.get_state())
+    else:
+        return saved
+    return live
+
+
+def _load_object(live: Any, saved: ObjectState, where: str) -> None:
+    if not has_state(live):
+        raise ValueError(f"a {saved.cls} was saved as {where}; create one there before resuming")
+    if isinstance(live, nn.Module):
+        load_bare_state_dict(live, saved.state)
+    elif isinstance(live, Optimizer):
+        if saved.cls != type(live).__name__:
+            raise ValueError(f"{where} is {type(live).__name__}, but {saved.cls} was saved")
+        # Optimizer.load_state_dict replaces every dict and tensor, so the old ones are refilled.
+        state, groups = live.state, live.param_groups
+        live.load_state_dict(saved.state)
+        for group, loaded in zip(groups, live.param_groups, strict=True):
+            loaded = dict(loaded)
+            group.clear()
+            group.update(loaded)
+        live.state, live.param_groups = _into(state, dict(live.state), where, {}), groups
+    else:
+        live.load_state_dict(saved.state)

@@ -1,0 +1,55 @@
+"""Named tensors in the safetensors format."""
+
+import json
+from collections.abc import Mapping
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from machin.checkpoint.checksum import Sink
+
+# The types that every release of safetensors reads. The tree stores others as bytes.
+NATIVE = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A tensor's elements as a flat uint8 tensor on the CPU; a view where that is possible."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    # contiguous() leaves any stride on fewer than two elements, and view(dtype) refuses those.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def write_tensors(sink: Sink, tensors: Mapping[str, Tensor]) -> None:
+    """Stream tensors without copying them.
+
+    The safetensors library writes only to a path or to one bytes object, so neither a checksum
+    nor another storage could be put in between without a second copy of the state.
+    """
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps alignment
+    header, offset = {}, 0
+    for name, tensor in ordered:
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": NATIVE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    sink.write(len(text).to_bytes(8, "little") + text)
+    for _, tensor in ordered:
+        if tensor.numel():
+            # DLPack, because Tensor.numpy() would forbid resizing the user's storage ever after.
+            sink.write(torch.from_dlpack(as_bytes(tensor)).numpy())
+
+
+def read_tensors(data: bytes) -> dict[str, Tensor]:
+    return safetensors.torch.load(data)

@@ -1,0 +1,101 @@
+"""Model files: plain state dicts, and the pickled modules that the original Machin wrote."""
+
+import copy
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.serialization import config as serialization
+
+from machin.checkpoint.checksum import Sink
+from machin.checkpoint.wrappers import bare_state_dict
+from machin.errors import CheckpointError
+
+_REFUSED = re.compile(r"Unsupported global: GLOBAL (\S+)")
+
+
+def weights_of(model: Any, name: str, hold: Callable[[Tensor], Tensor]) -> Mapping[str, Any]:
+    """A model's state dict, checked to hold only what `torch.load(weights_only=True)` reads."""
+    held: dict[object, Tensor] = {}  # by memory, so that tied weights are stored once
+
+    def plain(value: Any, where: str) -> Any:
+        if nn.parameter.is_lazy(value):
+            raise CheckpointError(f"{where} has no values yet. Run the model once before saving.")
+        if isinstance(value, Tensor):
+            if value.layout != torch.strided or value.is_quantized:
+                return value.detach().to("cpu", copy=True)
+            key = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+            if key not in held:
+                held[key] = hold(value.detach())
+            return held[key]
+        if type(value) in (list, tuple):
+            return type(value)(plain(item, where) for item in value)
+        if isinstance(value, dict) and type(value).__name__ in ("dict", "OrderedDict"):
+            result = copy.copy(value)  # keeps a state dict's _metadata
+            result.update({plain(k, where): plain(v, f"{where}.{k}") for k, v in value.items()})
+            return result
+        if value is None or type(value) in (bool, int, float, str, torch.dtype, torch.Size):
+            return value
+        raise CheckpointError(
+            f"{where} is a {type(value).__name__}. A model file holds only tensors, Python "
+            "scalars and containers; list other state in _is_stateful."
+        )
+
+    state = bare_state_dict(model) if isinstance(model, nn.Module) else model.state_dict()
+    return plain(state, name)
+
+
+def write_weights(sink: Sink, weights: Mapping[str, Any]) -> None:
+    # The manifest's checksum covers the file, and torch.load never checks the zip's slower CRC.
+    with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+        torch.save(weights, sink)  # type: ignore[arg-type]
+
+
+def read_weights(file: IO[bytes], name: str, model: Any, trust_pickle: bool) -> Mapping[str, Any]:
+    """The state dict in a model file. A pickled module may use only `model`'s own classes."""
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    classes = {type(part) for part in parts}
+    allowed: dict[str, type] = {}
+    while True:
+        file.seek(0)
+        try:
+            with torch.serialization.safe_globals([(cls, path) for path, cls in allowed.items()]):
+                content = torch.load(file, map_location="cpu", weights_only=True)
+            break
+        except pickle.UnpicklingError as error:
+            path = found[1] if (found := _REFUSED.search(str(error))) else None
+            # By name alone, because the script that pickled a class has often moved since.
+            known = [cls for cls in classes if cls.__name__ == str(path).rpartition(".")[2]]
+            if path and known and path not in allowed:
+                allowed[path] = known[0]
+            elif trust_pickle:
+                content = _unpickle(file, name)
+                break
+            else:
+                needs = f"it needs {path}, which is no part of the model" if path else "bad pickle"
+                raise CheckpointError(
+                    f"{name} is not a plain state dict ({needs}). If you trust the file as you "
+                    "would a script, pass trust_pickle=True."
+                ) from None
+        except Exception as error:  # torch.load raises many types on a damaged file
+            raise CheckpointError(f"{name} cannot be read ({_first_line(error)}).") from error
+    if isinstance(content, nn.Module):
+        return bare_state_dict(content)
+    if not isinstance(content, Mapping):
+        raise CheckpointError(f"{name} holds a {type(content).__name__}, not a state dict.")
+    return content
+
+
+def _unpickle(file: IO[bytes], name: str) -> Any:
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=False)
+    except Exception as error:
+        raise CheckpointError(f"{name} cannot be unpickled ({_first_line(error)}).") from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0][:200]

@@ -1,0 +1,220 @@
+"""The commit protocol: how a version is written or deleted, and a broken attempt finished."""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from machin.checkpoint import manifest as mf
+from machin.checkpoint.catalog import Catalog, matches
+from machin.checkpoint.checksum import Sink, digest, write_measured
+from machin.checkpoint.manifest import DATA, STAGING, STATE, FileEntry, Label, Manifest
+from machin.checkpoint.storage import Storage, reporting
+from machin.checkpoint.tensors import write_tensors
+from machin.checkpoint.weights import write_weights
+from machin.errors import CheckpointError
+from machin.log import logger
+
+_ID = re.compile(rb"[0-9a-f]{32}")
+_OWN_DATA = re.compile(r"([0-9a-f]{32})(\.\d+)?\.safetensors")
+_OWN_STAGED = re.compile(r"[0-9a-f]{32}\.(begin|draft|delete|\d+\.pt)")
+
+# The chunks that this process wrote or checked, by directory. Versions share a chunk's fate,
+# so none is reused on the strength of its name alone.
+_trusted: dict[str, set[str]] = {}
+
+
+@dataclass
+class Contents:
+    """Everything that one save writes."""
+
+    label: Label
+    models: Mapping[str, tuple[str, Mapping[str, Any]]]  # stem: (attribute, state dict)
+    tree: Any
+    tensors: Mapping[str, Tensor]
+    chunks: list[dict[str, Tensor]]
+    header: Mapping[str, Any]  # the manifest's descriptive fields
+
+
+@contextmanager
+def writing(storage: Storage) -> Iterator[None]:
+    """Hold the directory's lock, with whatever an earlier writer left half done finished."""
+    storage.make_directory(STAGING)
+    storage.make_directory(DATA)
+    with storage.lock(mf.LOCK):
+        _recover(storage)
+        yield
+
+
+def commit(storage: Storage, contents: Contents) -> None:
+    version = f"version {contents.label}"
+    with reporting(f"{version} could not be saved in {storage}"), writing(storage):
+        previous = _replaced(storage, contents)
+        transaction = secrets.token_hex(16)
+        begin, draft = f"{STAGING}/{transaction}.begin", f"{STAGING}/{transaction}.draft"
+        try:
+            # While this marker exists, the next writer looks for files that nothing refers to.
+            storage.write(begin, lambda file: None)
+            storage.sync(STAGING)
+            manifest = _write_files(storage, contents, transaction)
+            storage.write(draft, lambda file: file.write(manifest.to_bytes()))
+            storage.sync(DATA)
+            storage.sync(STAGING)
+            storage.replace(draft, manifest.path)
+            storage.sync(STATE)
+        except Exception:
+            try:
+                _recover(storage)  # gives a full disk its space back
+            except OSError as error:
+                logger.warning("%s: the next save will clean up (%s).", storage, error)
+            raise
+        with reporting(f"{version} is saved in {storage}, but the next save must tidy up"):
+            for stem in manifest.models:
+                storage.replace(manifest.staged_path(stem), manifest.model_path(stem))
+            storage.sync("")
+            if isinstance(previous, mf.Damaged) or (
+                previous and previous.chunks.keys() - manifest.chunks.keys()
+            ):
+                _sweep(storage, Catalog(storage))
+            elif previous:
+                for rank in range(len(previous.parts)):
+                    storage.remove(previous.part_path(rank))
+                storage.sync(DATA)
+            storage.remove(begin)
+
+
+def delete(storage: Storage, manifests: list[Manifest]) -> None:
+    """Delete versions, inside `writing`. Each is marked first, so its remains pass for nothing."""
+    for manifest in manifests:
+        storage.replace(manifest.path, f"{STAGING}/{manifest.transaction}.delete")
+    _recover(storage)
+
+
+def _replaced(storage: Storage, contents: Contents) -> Manifest | mf.Damaged | None:
+    """The manifest that this save replaces. Refuses one that it would only partly replace."""
+    path = f"{STATE}/{mf.manifest_name(contents.label, contents.models)}"
+    if (raw := mf.read_raw(storage, path)) is not None:
+        try:
+            return mf.parse(raw, path)
+        except mf.NewerFormat as error:
+            raise CheckpointError(f"version {contents.label} is not replaced ({error}).") from None
+        except mf.Damaged as error:
+            return error
+    # Listing is slow among many versions, and another save can be in the way only if a file is.
+    names = (mf.model_name(stem, contents.label) for stem in contents.models)
+    if any(storage.size(name) is not None for name in names):
+        for other in Catalog(storage).manifests(contents.label):
+            if shared := sorted(other.models.keys() & contents.models.keys()):
+                raise CheckpointError(
+                    f"version {contents.label} in {storage} holds {', '.join(other.models)}. "
+                    f"Saving {', '.join(contents.models)} would replace only part of it "
+                    f"({', '.join(shared)}). Use another version, directory or network_map."
+                )
+    return None
+
+
+def _next_sequence(storage: Storage) -> int:
+    """The counter spares a save from reading every manifest. They are the truth if it is lost."""
+    number, _, check = (mf.read_raw(storage, mf.SEQUENCE) or b"").partition(b" ")
+    if number.isdigit() and check == digest(number).encode():
+        last = int(number)
+    else:
+        last = max((manifest.sequence for manifest in Catalog(storage).manifests()), default=0)
+    text = b"%d" % (last + 1)
+    storage.write(mf.SEQUENCE, lambda file: file.write(b"%s %s" % (text, digest(text).encode())))
+    return last + 1
+
+
+def _write_files(storage: Storage, contents: Contents, transaction: str) -> Manifest:
+    sequence = _next_sequence(storage)
+    models = {}
+    for index, stem in enumerate(sorted(contents.models)):
+        attribute, weights = contents.models[stem]
+        path = mf.staged_path(transaction, index)
+        size, checksum = write_measured(storage, path, partial(write_weights, weights=weights))
+        models[stem] = mf.ModelEntry(size=size, checksum=checksum, attribute=attribute)
+    chunks = [_write_chunk(storage, chunk) for chunk in contents.chunks]
+    tree = torch.frombuffer(bytearray(json.dumps(contents.tree).encode()), dtype=torch.uint8)
+    fill = partial(write_tensors, tensors={**contents.tensors, "tree": tree})
+    size, checksum = write_measured(storage, mf.part_path(transaction, 0), fill)
+    return Manifest(
+        format=1,
+        version=contents.label,
+        sequence=sequence,
+        transaction=transaction,
+        time=time.time(),
+        models=models,
+        parts=[mf.Part(size=size, checksum=checksum, chunks=chunks)],
+        **contents.header,
+    )
+
+
+def _write_chunk(storage: Storage, tensors: Mapping[str, Tensor]) -> FileEntry:
+    write_tensors(sink := Sink(None), tensors)
+    size, checksum = sink.result()
+    entry, path = FileEntry(size=size, checksum=checksum), mf.chunk_path(checksum)
+    trusted = _trusted.setdefault(storage.name, set())
+    if storage.size(path) != size or not (checksum in trusted or matches(storage, path, entry)):
+        written = write_measured(storage, path, partial(write_tensors, tensors=tensors))
+        if written != (size, checksum):
+            raise CheckpointError("the state changed while it was being saved.")
+    trusted.add(checksum)
+    return entry
+
+
+def distrust_chunks(storage: Storage) -> None:
+    """Check every chunk again before it is reused, because a reader has seen damage."""
+    _trusted.pop(storage.name, None)
+
+
+def _recover(storage: Storage) -> None:
+    """Finish the commits and deletions that the staging directory shows, and drop the rest."""
+    leftovers = [f"{STAGING}/{n}" for n in storage.list(STAGING) if _OWN_STAGED.fullmatch(n)]
+    if not leftovers:
+        return
+    # What follows relies on the last writer's renames, which it may not have synced.
+    storage.sync(STATE)
+    storage.sync(STAGING)
+    catalog = Catalog(storage)
+    doomed = catalog.being_deleted()
+    for manifest in catalog.manifests():
+        if manifest in doomed:  # a move in an object store is a copy and then a removal
+            storage.remove(manifest.path)
+    catalog = Catalog(storage) if doomed else catalog
+    claimed = set()
+    for manifest in catalog.manifests():
+        for stem in manifest.models:
+            claimed.add(manifest.model_path(stem))
+            if manifest.staged_path(stem) in leftovers:
+                storage.replace(manifest.staged_path(stem), manifest.model_path(stem))
+    for manifest in doomed:
+        for stem, entry in manifest.models.items():
+            if (path := manifest.model_path(stem)) in claimed or storage.size(path) is None:
+                continue
+            if matches(storage, path, entry):
+                storage.remove(path)
+            else:
+                logger.warning("%s in %s changed after it was saved, so it is kept.", path, storage)
+    storage.sync("")
+    _sweep(storage, catalog)
+    for path in leftovers:
+        storage.remove(path)
+
+
+def _sweep(storage: Storage, catalog: Catalog) -> None:
+    """Remove the state files and chunks that no manifest mentions."""
+    # A search of the raw text also spares the files of damaged and of newer manifests.
+    mentioned = {found.decode() for raw in catalog.raw().values() for found in _ID.findall(raw)}
+    for name in storage.list(DATA):
+        if (own := _OWN_DATA.fullmatch(name)) and own[1] not in mentioned:
+            storage.remove(f"{DATA}/{name}")
+            _trusted.get(storage.name, set()).discard(own[1])
+    storage.sync(DATA)
