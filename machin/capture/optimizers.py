@@ -1,0 +1,146 @@
+"""Optimizer steps as plain tensor arithmetic on each optimizer's own, standard state.
+
+`Optimizer.step` reads values into Python, so it cannot be traced. The equations are those in the
+documentation of each `torch.optim` class.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from machin.capture.watch import Uncapturable, Watch, current
+
+# What the schedulers of torch.optim change. These enter the graph as tensors.
+_SCHEDULED = ("lr", "betas", "momentum")
+
+
+class _Group:
+    """A parameter group as a trace sees it."""
+
+    def __init__(self, watch: Watch, optimizer: optim.Optimizer, group: dict[str, Any]) -> None:
+        self._watch, self._state, self._group = watch, optimizer.state, group
+        self.params: list[Tensor] = group["params"]
+        watch.guard.length(self.params)
+        for key in group.keys() - _SCHEDULED:
+            watch.guard.entry(group, key, f"the optimizer's {key}")
+        if "betas" in group:
+            watch.guard.probe(lambda: group["betas"][1], "the optimizer's betas")
+        if "momentum" in group:
+            watch.guard.probe(lambda: group["momentum"] != 0, "the optimizer's momentum")
+
+    def __getitem__(self, key: str) -> Any:
+        return self._group.get(key)
+
+    def variable(self, key: str) -> Tensor:
+        group = self._group
+        read = (lambda: group[key][0]) if key == "betas" else (lambda: group[key])
+        return self._watch.variable((id(group), key), read)
+
+    def state(self, param: Tensor, key: str) -> Tensor:
+        """A tensor of the optimizer's state. It starts at zero, as in the first eager step."""
+        with self._watch.paused():
+            state = self._state[param]
+            if state.get(key) is None:
+                on_device = self["fused"] or self["capturable"]
+                step = torch.zeros((), device=param.device if on_device else "cpu")
+                state[key] = step if key == "step" else torch.zeros_like(param.detach())
+            self._watch.guard.entry(state, key, "the optimizer's state")
+            if key in ("step", "momentum_buffer"):  # once per parameter is enough
+                self._watch.guard.entry(self._state, param, "the optimizer's state")
+        return state[key]
+
+
+def _adam(group: _Group, param: Tensor, grad: Tensor) -> None:
+    lr, beta1, beta2 = group.variable("lr"), group.variable("betas"), float(group["betas"][1])
+    step = group.state(param, "step").add_(1).double()
+    if group["weight_decay"] and group["decoupled_weight_decay"]:
+        param.mul_(1 - lr * group["weight_decay"])
+    elif group["weight_decay"]:
+        grad = grad + group["weight_decay"] * param
+    mean, square = group.state(param, "exp_avg"), group.state(param, "exp_avg_sq")
+    mean.add_((grad - mean) * (1 - beta1))
+    square.mul_(beta2).add_(grad * grad * (1 - beta2))
+    if group["amsgrad"]:
+        highest = group.state(param, "max_exp_avg_sq")
+        square = highest.copy_(torch.maximum(highest, square))
+    scale = square.sqrt() / (1 - beta2**step).sqrt() + group["eps"]
+    param.sub_(mean / scale * (lr / (1 - beta1**step)))
+
+
+def _sgd(group: _Group, param: Tensor, grad: Tensor) -> None:
+    if group["weight_decay"]:
+        grad = grad + group["weight_decay"] * param
+    if group["momentum"]:
+        if group["dampening"]:  # its first step differs from the rest
+            raise Uncapturable("SGD with dampening is not captured")
+        momentum = group.variable("momentum")
+        velocity = group.state(param, "momentum_buffer").mul_(momentum).add_(grad)
+        grad = grad + momentum * velocity if group["nesterov"] else velocity
+    param.sub_(grad * group.variable("lr"))
+
+
+def _rmsprop(group: _Group, param: Tensor, grad: Tensor) -> None:
+    group.state(param, "step").add_(1)
+    if group["weight_decay"]:
+        grad = grad + group["weight_decay"] * param
+    alpha = group["alpha"]
+    square = group.state(param, "square_avg").mul_(alpha).add_(grad * grad * (1 - alpha))
+    if group["centered"]:
+        mean = group.state(param, "grad_avg")
+        square = square - mean.add_((grad - mean) * (1 - alpha)).square()
+    move = grad / (square.sqrt() + group["eps"])
+    if group["momentum"]:
+        move = group.state(param, "momentum_buffer").mul_(group.variable("momentum")).add_(move)
+    param.sub_(move * group.variable("lr"))
+
+
+_RULES: dict[type, Callable[[_Group, Tensor, Tensor], None]] = {
+    optim.Adam: _adam,
+    optim.AdamW: _adam,
+    optim.SGD: _sgd,
+    optim.RMSprop: _rmsprop,
+}
+
+
+def traced_step(watch: Watch, optimizer: optim.Optimizer, loss: Tensor, max_norm: float) -> None:
+    """Backward, clipping and step, inside a trace."""
+    with watch.paused():
+        name, rule = type(optimizer).__name__, _RULES.get(type(optimizer))
+        if rule is None:
+            raise Uncapturable(f"the optimizer {name} is not one of Adam, AdamW, SGD and RMSprop")
+        for hooks in (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks):
+            if hooks:
+                raise Uncapturable(f"the optimizer {name} has hooks")
+            watch.guard.length(hooks)
+        for key in ("state", "param_groups"):
+            watch.guard.entry(vars(optimizer), key, f"the optimizer's {key}")
+        watch.guard.length(optimizer.param_groups)
+        groups = [_Group(watch, optimizer, group) for group in optimizer.param_groups]
+        pairs = [(group, p) for group in groups for p in group.params if p.requires_grad]
+        for _, param in pairs:
+            if param._backward_hooks or param._post_accumulate_grad_hooks or param.is_complex():
+                raise Uncapturable("a parameter is complex, or has hooks")
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers warn otherwise
+    grads = torch.autograd.grad(loss, [param for _, param in pairs], allow_unused=True)
+    reached = [(*pair, grad) for pair, grad in zip(pairs, grads, strict=True) if grad is not None]
+    with torch.no_grad():
+        scale = None
+        if not math.isinf(max_norm):
+            norm = torch.stack([grad.square().sum() for *_, grad in reached]).sum().sqrt()
+            scale = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for group, param, grad in reached:
+            grad = grad if scale is None else grad * scale
+            rule(group, param, -grad if group["maximize"] else grad)
+
+
+def blend(targets: list[Tensor], sources: list[Tensor], rate: float) -> None:
+    """Move each target towards its source by `rate`, in place."""
+    with torch.no_grad():
+        if current() is not None:
+            for target, source in zip(targets, sources, strict=True):
+                target.add_((source - target) * rate)
+        elif targets:
+            torch._foreach_lerp_(targets, sources, rate)

@@ -1,0 +1,152 @@
+"""Snapshots of environments, by their own `state_dict` or by replaying the current episode."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+import xxhash
+from gymnasium.wrappers.utils import RunningMeanStd
+
+from machin import rng
+from machin.log import logger
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outside in, and then the environment itself."""
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+def saver(env: Any) -> Any:
+    """The outermost layer that can save itself, if there is one."""
+    return next((layer for layer in layers(env) if hasattr(type(layer), "load_state_dict")), None)
+
+
+def fingerprint(previous: int, *values: Any) -> int:
+    """A running digest of observations and rewards."""
+    for value in values:
+        if isinstance(value, np.ndarray | np.generic | float | int):
+            previous = xxhash.xxh3_64_intdigest(np.asarray(value).tobytes(), previous)
+        elif isinstance(value, Mapping | tuple | list):
+            previous = fingerprint(
+                previous, *(value.values() if isinstance(value, Mapping) else value)
+            )
+    return previous
+
+
+def wrapper_counters(env: Any) -> list[dict[str, Any]]:
+    """What outlives an episode in Gymnasium's normalising wrappers, and the time limit's count."""
+    found = []
+    for layer in layers(env):
+        counters = {}
+        for name, value in vars(layer).items():
+            if isinstance(value, RunningMeanStd):
+                counters[name] = copy.deepcopy(vars(value))
+            elif name in ("discounted_reward", "_elapsed_steps") and layer is not env.unwrapped:
+                counters[name] = copy.copy(value)
+        found.append(counters)
+    return found
+
+
+def set_wrapper_counters(env: Any, saved: list[dict[str, Any]]) -> None:
+    # Other wrappers than those saved show as a replay that differs.
+    for layer, counters in zip(layers(env), copy.deepcopy(saved), strict=False):
+        for name, value in counters.items():
+            if isinstance(live := getattr(layer, name, None), RunningMeanStd):
+                vars(live).update(value)
+            elif hasattr(layer, name):
+                setattr(layer, name, value)
+
+
+class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gives an environment `state_dict` and `load_state_dict`, so that it fits into `extra`.
+
+    Make it the outermost wrapper. It uses the environment's own pair of methods if there is one.
+    Otherwise it keeps the random state from the start of the episode and the actions since, and
+    replays them.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self.observation: Any = None
+        """The latest observation."""
+        self.exact = True
+        """False after a `load_state_dict` that had to start a new episode."""
+        self._saver = saver(env)
+        self._start: dict[str, Any] | None = None
+        self._actions: list[Any] = []
+        self._digest = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._start = {
+            "seed": seed,
+            "options": copy.deepcopy(options),
+            "generator": self.np_random.bit_generator.state,
+            "wrappers": wrapper_counters(self.env),
+        }
+        self.observation, info = self.env.reset(seed=seed, options=options)
+        self._actions = []
+        self._digest = fingerprint(0, self.observation)
+        return self.observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if self._saver is None:
+            self._actions.append(action if type(action) is int else copy.deepcopy(action))
+        result = self.env.step(action)
+        self.observation = result[0]
+        if self._saver is None:
+            self._digest = fingerprint(self._digest, result[0], result[1])
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "start": self._start,
+            "generator": self.np_random.bit_generator.state,
+            "sampler": self.action_space.np_random.bit_generator.state,
+        }
+        if self._saver is None:
+            return state | {"actions": list(self._actions), "digest": self._digest}
+        return state | {
+            "own": self._saver.state_dict(),
+            "observation": self.observation,
+            "wrappers": wrapper_counters(self.env),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Any:
+        """Return to the saved point of the saved episode, and return the observation there."""
+        self.exact = True
+        with rng.fenced():  # an environment may draw from the global generators
+            if state["start"] is not None:
+                self._return_to(state)
+        self.np_random.bit_generator.state = state["generator"]
+        self.action_space.np_random.bit_generator.state = state["sampler"]
+        if not self.exact:
+            logger.warning(
+                "%s did not replay as it ran, so the resume is not exact and a new episode starts. "
+                "Give the environment state_dict and load_state_dict to make it exact.",
+                self.unwrapped,
+            )
+            self.reset()
+        return self.observation
+
+    def _return_to(self, state: Mapping[str, Any]) -> None:
+        start = state["start"]
+        self.np_random.bit_generator.state = start["generator"]
+        set_wrapper_counters(self.env, start["wrappers"])
+        self.reset(seed=start["seed"], options=copy.deepcopy(start["options"]))
+        if "own" in state and self._saver is not None:
+            self._saver.load_state_dict(state["own"])
+            set_wrapper_counters(self.env, state["wrappers"])
+            self.observation = state["observation"]
+            return
+        actions = state.get("actions", [])
+        for action in actions:
+            if any(self.step(action)[2:4]) and len(self._actions) < len(actions):
+                break  # it ended early, and stepping on is undefined
+        self.exact = self._digest == state.get("digest")

@@ -1,0 +1,71 @@
+"""Between an environment's observations and actions, and batches of tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from machin.errors import ConfigError
+
+
+def _column(values: Any) -> Tensor:
+    """Always a copy, because an environment may reuse its array. Floats become float32."""
+    array = np.array(values)
+    if array.dtype.kind == "f" and array.dtype != np.float32:
+        array = array.astype(np.float32)
+    return torch.from_numpy(array[:, None] if array.ndim == 1 else array)
+
+
+def from_batched(observations: Any) -> dict[str, Tensor]:
+    """A state from a vector environment's observations."""
+    if isinstance(observations, Mapping):
+        return {key: _column(values) for key, values in observations.items()}
+    return {"state": _column(observations)}
+
+
+def from_list(observations: Sequence[Any]) -> dict[str, Tensor]:
+    """A state from one observation per environment."""
+    if isinstance(first := observations[0], dict):
+        return {key: _column([observation[key] for observation in observations]) for key in first}
+    return {"state": _column(observations)}
+
+
+def to_actions(action: Tensor, space: Space[Any] | None, rows: int) -> Any:
+    """A batch of a policy's actions as the environment takes them, indexable by row."""
+    if space is None:
+        scalar = action.numel() == rows and not action.is_floating_point()
+        return action.reshape(rows).tolist() if scalar else action.numpy(force=True)
+    shape = space.shape or ()
+    if action.numel() != rows * int(np.prod(shape)):
+        raise ConfigError(
+            f"the policy's actions have shape {list(action.shape)}, which does not fit {rows} "
+            f"action(s) of {space}."
+        )
+    if isinstance(space, spaces.Discrete):
+        indices, count, start = action.reshape(rows).tolist(), int(space.n), int(space.start)
+        if action.is_floating_point() or min(indices) < 0 or max(indices) >= count:
+            raise ConfigError(
+                f"the policy chose {indices}, but {space} needs indices below {count}."
+            )
+        return [index + start for index in indices] if start else indices
+    array = action.numpy(force=True).reshape(rows, *shape)
+    if isinstance(space, spaces.Box):
+        array = np.minimum(np.maximum(array, space.low), space.high)
+    elif isinstance(space, spaces.MultiDiscrete):
+        array = array + space.start
+    return array.astype(space.dtype, copy=False)
+
+
+def uniform_actions(like: Tensor, space: Space[Any]) -> Tensor:
+    """Uniformly random actions in the form of `like`; `like` itself where there are none."""
+    if isinstance(space, spaces.Discrete):
+        return torch.randint_like(like, int(space.n))
+    if isinstance(space, spaces.Box) and space.is_bounded() and like.is_floating_point():
+        low, high = (
+            like.new_tensor(bound).reshape(like.shape[1:]) for bound in (space.low, space.high)
+        )
+        return low + (high - low) * torch.rand_like(like)
+    return like

@@ -1,0 +1,9 @@
+"""Frameworks and algorithms, and the parts that they are written with."""
+
+from machin.frame.algorithm import Algorithm
+from machin.frame.base import TorchFramework
+from machin.frame.buffers import Batch
+from machin.frame.calling import call
+from machin.frame.off_policy import OffPolicyAlgorithm
+
+__all__ = ["Algorithm", "Batch", "OffPolicyAlgorithm", "TorchFramework", "call"]

@@ -1,0 +1,5 @@
+"""The import path that programs written for Machin use."""
+
+from machin.frame.base import TorchFramework
+
+__all__ = ["TorchFramework"]

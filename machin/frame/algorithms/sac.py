@@ -1,0 +1,178 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
+
+import copy
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.optim import Adam
+
+from machin.arguments import Finite, NonNegative, Positive, checked
+from machin.errors import ConfigError
+from machin.frame.acting import act
+from machin.frame.algorithm import Criterion, OptimizerClass
+from machin.frame.buffers import Batch
+from machin.frame.calling import as_column, call, first, require_action_input, rows_of
+from machin.frame.losses import alpha_loss, soft_policy_loss, soft_value, td_target, value_loss
+from machin.frame.off_policy import OffPolicyAlgorithm
+from machin.frame.optimizers import LearningRate
+from machin.model import ActionValueNetwork, SquashedActor
+from machin.model.greedy import Greedy
+
+__all__ = ["SAC"]
+
+
+class SAC(OffPolicyAlgorithm):
+    """`actor(state)` returns a reparameterised action and its log-probability.
+    Each `critic(state, action)` returns a value, `[B, 1]`.
+
+    Alpha is fixed unless `target_entropy` is a number, or "auto" for minus the action's size.
+    """
+
+    _is_top = ["actor", "critic", "critic_target", "critic2", "critic2_target"]
+    _is_restorable = ["actor", "critic", "critic_target", "critic2", "critic2_target"]
+    _is_stateful = ["log_alpha"]
+
+    action_spaces = (spaces.Box,)
+    default_models = {
+        "actor": SquashedActor,
+        "critic": ActionValueNetwork,
+        "critic2": ActionValueNetwork,
+    }
+    actor_learning_rate = LearningRate("actor")
+    critic_learning_rate = LearningRate("critic", "critic2")
+    alpha_learning_rate = LearningRate("alpha")
+
+    @checked
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module,
+        critic_target: nn.Module | None = None,
+        critic2: nn.Module | None = None,
+        critic2_target: nn.Module | None = None,
+        optimizer: OptimizerClass = Adam,
+        criterion: Criterion | None = None,
+        *,
+        actor_learning_rate: NonNegative = 5e-4,
+        critic_learning_rate: NonNegative = 1e-3,
+        alpha_learning_rate: NonNegative = 1e-3,
+        initial_entropy_alpha: Positive = 1.0,
+        target_entropy: Finite | Literal["auto"] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(optimizer, criterion, **options)
+        if critic2 is critic:
+            raise ConfigError("critic2 must be another module than critic, or None.")
+        self.actor, self.critic = actor, critic
+        self.critic2 = _fresh_copy(critic) if critic2 is None else critic2
+        require_action_input(self.critic, "critic")
+        require_action_input(self.critic2, "critic2")
+        self.critic_target = self.add_target(self.critic, critic_target)
+        self.critic2_target = self.add_target(self.critic2, critic2_target)
+        self.actor_optim = self.add_optimizer(actor, actor_learning_rate, "actor")
+        self.critic_optim = self.add_optimizer(self.critic, critic_learning_rate, "critic")
+        self.critic2_optim = self.add_optimizer(self.critic2, critic_learning_rate, "critic2")
+        self.target_entropy = target_entropy
+        device = next(actor.parameters()).device
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_entropy_alpha), device=device))
+        self.alpha_optim = None
+        if target_entropy is not None:
+            self.alpha_optim = self.add_optimizer([self.log_alpha], alpha_learning_rate, "alpha")
+
+    @property
+    def entropy_alpha(self) -> Tensor:
+        return self.log_alpha.detach().exp()
+
+    def compute_target(self, batch: Batch) -> Tensor:
+        action, log_prob = self._sample(batch.next_state)
+        value = self._value(self.critic_target, batch.next_state, action)
+        value2 = self._value(self.critic2_target, batch.next_state, action)
+        next_value = soft_value(value, value2, log_prob, self.entropy_alpha)
+        return td_target(batch.reward, next_value, batch.terminal, self.discount)
+
+    def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            target = self.compute_target(batch)
+        critic_losses = []
+        for critic, optim in ((self.critic, self.critic_optim), (self.critic2, self.critic2_optim)):
+            value = self._value(critic, batch.state, batch.action)
+            critic_losses.append(value_loss(value, target, self.criterion))
+            self.optimize(critic_losses[-1], optim)
+
+        action, log_prob = self._sample(batch.state)
+        if not action.requires_grad:
+            raise ConfigError(
+                "the actor's action has no gradient. Draw it with rsample, not sample."
+            )
+        value = self._value(self.critic, batch.state, action)
+        value2 = self._value(self.critic2, batch.state, action)
+        policy_loss = soft_policy_loss(value, value2, log_prob, self.entropy_alpha)
+        self.optimize(policy_loss, self.actor_optim)
+
+        if self.alpha_optim is not None and self.target_entropy is not None:
+            size = action.numel() // len(action)
+            entropy = -size if isinstance(self.target_entropy, str) else self.target_entropy
+            self.optimize(alpha_loss(self.log_alpha, log_prob, entropy), self.alpha_optim)
+        return {
+            "policy_loss": policy_loss,
+            "value_loss": (critic_losses[0] + critic_losses[1]) / 2,
+            "alpha": self.entropy_alpha,
+        }
+
+    def update(
+        self,
+        update_value: bool = True,
+        update_policy: bool = True,
+        update_target: bool = True,
+        update_entropy_alpha: bool = True,
+    ) -> tuple[float, float]:
+        """Train on one sampled batch. Returns (-policy loss, the critics' mean loss)."""
+        if not self.replay_buffer.size():
+            return 0.0, 0.0
+        skip = [] if update_value else [self.critic_optim, self.critic2_optim]
+        if not update_policy:
+            skip.append(self.actor_optim)
+        if not update_entropy_alpha and self.alpha_optim is not None:
+            skip.append(self.alpha_optim)
+        losses = self.learn(None, skip, update_target)
+        return -losses["policy_loss"], losses["value_loss"]
+
+    def policy(self, state: Mapping[str, Tensor], explore: bool) -> dict[str, Tensor]:
+        with nullcontext() if explore else Greedy():
+            return {"action": self._sample(state)[0]}
+
+    def act(self, state: Mapping[str, Tensor]) -> Any:
+        """The actor's outputs for a sampled action."""
+        return act(self, state, SAC._call_actor)
+
+    def _call_actor(self, state: Mapping[str, Tensor]) -> Any:
+        return call(self.actor, state)
+
+    def _sample(self, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        output = self._call_actor(state)
+        if not isinstance(output, tuple | list) or len(output) < 2:
+            raise ConfigError("the actor must return (action, log-probability).")
+        return output[0], as_column(output[1], rows_of(state), "the actor's log-probability")
+
+    def _value(self, critic: nn.Module, state: Mapping[str, Tensor], action: Tensor) -> Tensor:
+        output = first(call(critic, state, {"action": action}))
+        return as_column(output, len(action), "a critic's output")
+
+
+def _fresh_copy(critic: nn.Module) -> nn.Module:
+    """Twin critics help only if they start apart. Frozen layers, such as an encoder, are kept."""
+    twin = copy.deepcopy(critic)
+    for layer in reversed(list(twin.modules())):  # children first, so a parent's scheme wins
+        if hasattr(layer, "reset_parameters") and all(p.requires_grad for p in layer.parameters()):
+            layer.reset_parameters()  # type: ignore[operator]
+    if all(map(torch.equal, critic.parameters(), twin.parameters())):
+        raise ConfigError(
+            f"{type(critic).__name__} has no layer with reset_parameters, so a copy would not "
+            "differ from it. Pass critic2."
+        )
+    return twin

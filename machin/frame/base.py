@@ -1,0 +1,202 @@
+"""`TorchFramework`: declare your models and state once, and get versioned saves."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from machin.checkpoint import Record
+from machin.checkpoint.background import BackgroundWriter
+from machin.checkpoint.storage import Location
+from machin.errors import ConfigError
+from machin.frame import graph, persistence
+
+__all__ = ["TorchFramework"]
+
+NetworkMap = Mapping[str, str]
+
+
+class TorchFramework:
+    """The base of everything that learns.
+
+    A subclass lists attribute names, and calls `super().__init__()`:
+
+    - `_is_top`: the top-level models, which are no part of another model;
+    - `_is_restorable`: the models that get a file each;
+    - `_is_stateful`: whatever else training changes, apart from `optimizers` and `lr_schedulers`.
+    """
+
+    _is_top: ClassVar[list[str]] = []
+    _is_restorable: ClassVar[list[str]] = []
+    _is_stateful: ClassVar[list[str]] = []
+
+    role: str | None = None
+    """`"sampler"` or `"learner"` in a framework whose processes have different jobs."""
+
+    def __init__(self) -> None:
+        self._backward: Callable[..., Any] = torch.autograd.backward
+        self._visualized: set[str] = set()
+        self._saving = persistence.SaveContext(BackgroundWriter())
+
+    @classmethod
+    def get_top_model_names(cls) -> list[str]:
+        return list(cls._is_top)
+
+    @classmethod
+    def get_restorable_model_names(cls) -> list[str]:
+        return list(cls._is_restorable)
+
+    @classmethod
+    def is_distributed(cls) -> bool:
+        """Whether the framework needs more than one process."""
+        return False
+
+    @property
+    def top_models(self) -> list[nn.Module]:
+        return [persistence.declared(self, name) for name in self._is_top]
+
+    @property
+    def restorable_models(self) -> list[nn.Module]:
+        return [persistence.declared(self, name) for name in self._is_restorable]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        raise NotImplementedError(f"{type(self).__name__} does not define the property optimizers.")
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        raise NotImplementedError(f"{type(self).__name__} defines no setter for optimizers.")
+
+    @property
+    def lr_schedulers(self) -> list[LRScheduler]:
+        raise NotImplementedError(
+            f"{type(self).__name__} does not define the property lr_schedulers."
+        )
+
+    @property
+    def backward_function(self) -> Callable[..., Any]:
+        return self._backward
+
+    def set_backward_function(self, backward_func: Callable[..., Any]) -> None:
+        """Have every loss backpropagated by `backward_func(loss)`."""
+        if not callable(backward_func):
+            raise ConfigError(f"a backward function must be callable, not {backward_func!r}.")
+        self._backward = backward_func
+
+    def enable_multiprocessing(self) -> None:
+        """Move the top models to shared memory, so that child processes train the same weights."""
+        for model in self.top_models:
+            model.share_memory()
+
+    def visualize_model(
+        self, final_tensor: Tensor, name: str, directory: str | os.PathLike[str]
+    ) -> None:
+        """Draw the autograd graph behind a tensor as `name` (DOT) and `name.pdf`, once per name."""
+        if name in self._visualized:
+            return
+        parameters = {
+            f"{owner}.{key}": parameter
+            for owner, model in zip(self._is_top, self.top_models, strict=True)
+            for key, parameter in model.named_parameters()
+        }
+        graph.draw(final_tensor, name, directory, parameters)
+        self._visualized.add(name)
+
+    @classmethod
+    def generate_config(cls, config: Any) -> Any:
+        """A copy of `config` with `frame` and `frame_config` filled in."""
+        raise NotImplementedError(f"{cls.__name__} does not define generate_config.")
+
+    @classmethod
+    def init_from_config(cls, config: Any, model_device: str | torch.device = "cpu") -> Self:
+        """Build the framework that `config` describes."""
+        raise NotImplementedError(f"{cls.__name__} does not define init_from_config.")
+
+    def save(
+        self,
+        model_dir: Location,
+        network_map: NetworkMap | None = None,
+        version: int = 0,
+        *,
+        extra: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        models_only: bool = False,
+        blocking: bool = True,
+    ) -> None:
+        """Save a version, atomically: `<name>_<version>.pt` per model, and the training state.
+
+        Args:
+            model_dir: A directory, which is created, or an fsspec URL.
+            network_map: Attribute names to file stems.
+            version: A number from 0. -1 saves under the label `default`.
+            extra: The caller's own state, which `load` and `resume` hand back.
+            metrics: Numbers that describe this version, by name.
+            models_only: Leave the training state out. Such a version cannot be resumed.
+            blocking: If false, copy the state and write it in the background.
+        """
+        persistence.save(
+            self, model_dir, network_map, version, extra, metrics, models_only, blocking
+        )
+
+    def wait_for_save(self) -> None:
+        """End a background save, and raise its error if it failed."""
+        persistence.context(self).writer.wait()
+
+    def load(
+        self,
+        model_dir: Location,
+        network_map: NetworkMap | None = None,
+        version: int | str = -1,
+        *,
+        verify: bool = True,
+        trust_pickle: bool = False,
+    ) -> Record:
+        """Restore the models of a version: all of them or, after an error, none.
+
+        Args:
+            version: -1 means the highest intact one, or `default` if that was saved later.
+            verify: Check the files' checksums.
+            trust_pickle: Let a pickled module run any code that it names.
+        """
+        return persistence.load(self, model_dir, network_map, version, verify, trust_pickle)
+
+    def resume(
+        self, model_dir: Location, network_map: NetworkMap | None = None, version: int | str = -1
+    ) -> Record | None:
+        """Restore everything, the global random generators included.
+
+        -1 means the intact version that was committed last. Returns None if the directory holds
+        no save at all.
+        """
+        return persistence.resume(self, model_dir, network_map, version)
+
+    def _model_files(self) -> list[str]:
+        """The attributes that get a file each. An instance may have more than its class lists."""
+        return list(self._is_restorable)
+
+    def _state_names(self) -> list[str]:
+        """The attributes that make up the training state."""
+        return [*self._is_top, *self._is_stateful]
+
+    def _stand_ins(self) -> dict[str, str]:
+        """For each model, the one whose file serves if a foreign directory has none of its own."""
+        names = self._model_files()
+        return {name: f"{name}_target" for name in names if f"{name}_target" in names}
+
+    def _check_saved_models(self, attributes: list[str], source: str) -> None:
+        """Refuse a version, given the attributes of the models that it holds."""
+
+    @contextmanager
+    def _saving_with(self, **options: Any) -> Iterator[persistence.SaveContext]:
+        """Pass options to `save` around an override that takes only the first three arguments."""
+        context = persistence.context(self)
+        context.options, context.reached = options, False
+        try:
+            yield context
+        finally:
+            context.options = {}

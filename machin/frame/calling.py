@@ -1,0 +1,116 @@
+"""Calling a user's model with the keys of a state, and checking what it returns."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from machin.checkpoint.wrappers import unwrap
+from machin.errors import ConfigError
+
+
+class Inputs(NamedTuple):
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    takes_any: bool  # **kwargs
+    lone: bool  # at most one input, whose name does not matter
+
+
+@functools.cache
+def _inputs(forward: Callable[..., Any]) -> Inputs:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = tuple(p.name for p in named if p.default is p.empty)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    by_position = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    lone = len(by_position) == 1 and len(named) <= 1 and not takes_any
+    return Inputs(tuple(p.name for p in named), required, takes_any, lone)
+
+
+def inputs_of(model: nn.Module) -> Inputs:
+    model = unwrap(model)
+    if hasattr(model, "original_name"):  # TorchScript keeps its signature in a schema
+        names = tuple(argument.name for argument in model.forward.schema.arguments[1:])  # type: ignore[attr-defined]
+        return Inputs(names, (), False, len(names) == 1)
+    return _inputs(type(model).forward)
+
+
+def _first_parameter(model: Any) -> Tensor | None:
+    """`next(model.parameters())` at a tenth of the cost; this runs at every call."""
+    for parameter in model._parameters.values():
+        if parameter is not None:
+            return parameter
+    for layer in model._modules.values():
+        if layer is not None and (parameter := _first_parameter(layer)) is not None:
+            return parameter
+    return None
+
+
+def not_a_state(value: Any) -> ConfigError:
+    return ConfigError(f'a state is a dict such as {{"state": tensor}}, not {describe(value)}.')
+
+
+def call(model: nn.Module, *dicts: Mapping[str, Any]) -> Any:
+    """Call a model with the entries that its `forward` names, on the model's device.
+
+    A model with one input, such as `nn.Sequential`, gets a lone entry whatever its name.
+    """
+    given: dict[str, Any] = {}
+    for entries in dicts:
+        if not isinstance(entries, dict | Mapping):
+            raise not_a_state(entries)
+        if given and (repeated := given.keys() & entries.keys()):
+            raise ConfigError(f"the input {repeated.pop()} is given twice.")
+        given.update(entries)
+    if (parameter := _first_parameter(model)) is not None:
+        device = parameter.device
+        for key, value in given.items():
+            if isinstance(value, Tensor) and value.device != device:
+                given[key] = value.to(device)
+    inputs = inputs_of(model)
+    if inputs.lone and len(given) == 1:
+        return model(*given.values())
+    for name in inputs.required:
+        if name not in given:
+            raise ConfigError(
+                f"{type(unwrap(model)).__name__}.forward needs {name}, but it is given "
+                f"{', '.join(given) or 'nothing'}. Name its arguments after those keys."
+            )
+    if not inputs.takes_any:
+        given = {name: given[name] for name in inputs.names if name in given}
+    return model(**given)
+
+
+def require_action_input(model: nn.Module, role: str) -> None:
+    inputs = inputs_of(model)
+    if "action" not in inputs.names and not inputs.takes_any:
+        raise ConfigError(
+            f"the {role} needs an argument named action, but {type(unwrap(model)).__name__}"
+            f".forward takes {', '.join(inputs.names) or 'none by name'}."
+        )
+
+
+def first(output: Any) -> Any:
+    """A model's main output, where it returns extra ones."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def rows_of(state: Mapping[str, Tensor]) -> int:
+    return len(next(iter(state.values())))
+
+
+def describe(output: Any) -> str:
+    return f"a {type(output).__name__}" + (
+        f" of shape {list(output.shape)}" if isinstance(output, Tensor) else ""
+    )
+
+
+def as_column(output: Any, rows: int, what: str) -> Tensor:
+    """One number per sample as `[B, 1]`. Anything else would broadcast to a wrong loss."""
+    if not isinstance(output, Tensor) or output.shape not in ((rows,), (rows, 1)):
+        raise ConfigError(
+            f"{what} must be one number per sample, shape [{rows}, 1], but is {describe(output)}."
+        )
+    return output if output.ndim == 2 else output[:, None]

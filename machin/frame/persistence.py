@@ -1,0 +1,284 @@
+"""From a framework's declarations to a saved version, and back."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from machin import rng
+from machin._version import __version__
+from machin.checkpoint import Record
+from machin.checkpoint.background import BackgroundWriter
+from machin.checkpoint.manifest import Label, check_stem
+from machin.checkpoint.reader import Loaded, Request, nothing_saved, parse_version, read
+from machin.checkpoint.restore import Restore
+from machin.checkpoint.storage import Location, Storage, open_storage
+from machin.checkpoint.tree import Encoder, has_state
+from machin.checkpoint.weights import weights_of
+from machin.checkpoint.writer import Contents, commit
+from machin.config.references import dotted_path
+from machin.errors import CheckpointError, ConfigError, suggest
+from machin.log import logger
+
+Framework = Any  # a TorchFramework, whose module imports this one
+
+
+@dataclass
+class SaveContext:
+    """What a framework remembers between saves."""
+
+    writer: BackgroundWriter
+    config: dict[str, Any] | None = None  # describes the framework in its manifests
+    warned: set[str] = field(default_factory=set)
+    options: dict[str, Any] = field(default_factory=dict)
+    reached: bool = False  # whether the base class's save ran
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning(message)
+
+
+def context(framework: Framework) -> SaveContext:
+    if not hasattr(framework, "_saving"):
+        raise ConfigError(f"{type(framework).__name__}.__init__ must call super().__init__().")
+    return framework._saving
+
+
+def declared(framework: Framework, name: str) -> Any:
+    if not hasattr(framework, name):
+        raise CheckpointError(
+            f'{type(framework).__name__} declares "{name}" but has no such attribute.'
+            f"{suggest(name, (key for key in vars(framework) if not key.startswith('_')))}"
+        )
+    return getattr(framework, name)
+
+
+def listed(framework: Framework, name: str) -> list[Any]:
+    """`optimizers` or `lr_schedulers`; none where the subclass does not define the property."""
+    try:
+        return list(getattr(framework, name))
+    except NotImplementedError:
+        return []
+
+
+def state_names(framework: Framework) -> list[str]:
+    files = framework._model_files()
+    return [name for name in dict.fromkeys(framework._state_names()) if name not in files]
+
+
+def _stems(framework: Framework, network_map: Mapping[str, str] | None) -> dict[str, str]:
+    """The file stem of each model, by attribute."""
+    names = framework._model_files()
+    for name in names:
+        if not has_state(model := declared(framework, name)):
+            raise CheckpointError(
+                f'"{name}" is in _is_restorable, but a {type(model).__name__} has no state_dict.'
+            )
+    if network_map is not None and not isinstance(network_map, Mapping):
+        raise CheckpointError(
+            f"network_map maps attribute names to file stems; it cannot be {network_map!r}. "
+            "Pass a version by keyword: version=..."
+        )
+    given = network_map or {}
+    for key in given:
+        if key not in names:
+            raise CheckpointError(f"network_map, {key}: no such model.{suggest(key, names)}")
+    stems = {name: given.get(name, name) for name in names}
+    owners: dict[str, str] = {}
+    for name, stem in stems.items():
+        try:
+            check_stem(stem)
+        except ValueError as error:
+            raise CheckpointError(f"network_map, {name}: {error}.") from None
+        # Case is folded because some file systems do so.
+        if (owner := owners.setdefault(stem.casefold(), name)) != name:
+            raise CheckpointError(f'network_map gives "{owner}" and "{name}" the stem "{stem}".')
+    for name in names:
+        if given and name not in given:
+            context(framework).warn_once(f'network_map omits "{name}", so its stem is "{name}".')
+    return stems
+
+
+def _holders(value: Any, depth: int = 2) -> Iterator[Any]:
+    """The modules, optimizers and schedulers in a value, or in a small container."""
+    if isinstance(value, nn.Module | Optimizer | LRScheduler):
+        yield value
+    elif depth and isinstance(value, list | tuple | dict) and len(value) <= 1000:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _holders(item, depth - 1)
+
+
+def undeclared(framework: Framework) -> Iterator[str]:
+    """A message for each attribute whose module, optimizer or scheduler nothing saves."""
+
+    def parts(holder: Any) -> list[Any]:
+        if not isinstance(holder, nn.Module):
+            return [holder]
+        # A loss function may hold constants, such as class weights; training changes none.
+        is_loss = type(holder).__module__ == "torch.nn.modules.loss"
+        return [] if is_loss else [*holder.parameters(), *holder.buffers()]
+
+    names = (*framework._model_files(), *framework._state_names())
+    saved = [getattr(framework, name, None) for name in names]
+    saved += listed(framework, "optimizers") + listed(framework, "lr_schedulers")
+    covered = {id(part) for value in saved for held in _holders(value) for part in parts(held)}
+    for name, value in vars(framework).items():
+        for holder in _holders(value):
+            if not covered.issuperset(map(id, parts(holder))):
+                yield (
+                    f'{type(framework).__name__} does not save "{name}" '
+                    f"({type(holder).__name__}). List it in _is_restorable or _is_stateful, or "
+                    "return it from optimizers or lr_schedulers."
+                )
+
+
+def _numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise CheckpointError(f"metrics maps names to numbers; it cannot be {metrics!r}.")
+    found = {}
+    for name, value in (metrics or {}).items():
+        number = value.detach() if isinstance(value, Tensor) else value
+        try:
+            if isinstance(value, str) or not isinstance(name, str):
+                raise TypeError
+            found[name] = float(number)
+        except (TypeError, ValueError, RuntimeError):
+            raise CheckpointError(
+                f"metrics, {name}: expected a name and one number. Put other data in extra."
+            ) from None
+    return found
+
+
+def save(
+    framework: Framework,
+    model_dir: Location,
+    network_map: Mapping[str, str] | None,
+    version: int,
+    extra: Any,
+    metrics: Mapping[str, Any] | None,
+    models_only: bool,
+    blocking: bool,
+) -> None:
+    saving = context(framework)
+    saving.writer.wait()
+    saving.reached = True
+    if options := saving.options:
+        extra = {**options["extra"], **({} if extra is None else {"framework": extra})}
+        metrics = {**options["metrics"], **(metrics or {})}
+        blocking = blocking and options["blocking"]
+    storage, stems = open_storage(model_dir), _stems(framework, network_map)
+    label = parse_version(version)
+    if label is None:
+        label = "default"
+        saving.warn_once('version -1 is saved under the label "default". Give a number instead.')
+
+    hold = (lambda tensor: tensor.cpu()) if blocking else saving.writer.hold
+    encoder = Encoder() if blocking else Encoder(hold)
+    models = {name: getattr(framework, name) for name in stems}
+    tree = {"extra": encoder.encode(extra, "extra"), "training": None}
+    for message in undeclared(framework):
+        saving.warn_once(message)
+    if not models_only:
+        names = state_names(framework)
+        attributes = [[name, encoder.encode(declared(framework, name), name)] for name in names]
+        lists = {name: listed(framework, name) for name in ("optimizers", "lr_schedulers")}
+        others = {**lists, "generators": rng.get_state()}
+        entries = [[name, encoder.encode(value, name)] for name, value in others.items()]
+        tree["training"] = ["dict", [["attributes", ["dict", attributes]], *entries]]
+    header = {
+        "framework": dotted_path(type(framework)),
+        "libraries": {
+            "machin": __version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        },
+        "resumable": not models_only,
+        "metrics": _numbers(metrics),
+        "config": saving.config,
+    }
+    weights = {stems[name]: (name, weights_of(model, name, hold)) for name, model in models.items()}
+    write = partial(
+        commit, storage, Contents(label, weights, tree, encoder.tensors, encoder.chunks, header)
+    )
+    if blocking:
+        write()
+    else:
+        saving.writer.start(write)
+
+
+def _read(
+    framework: Framework, storage: Storage, stems: dict[str, str], label: Label | None, **how: Any
+) -> Loaded | None:
+    context(framework).writer.wait()
+    models = {stem: getattr(framework, name) for name, stem in stems.items()}
+    stand_ins = {stems[name]: stems[other] for name, other in framework._stand_ins().items()}
+    loaded = read(storage, Request(models, stand_ins=stand_ins, **how), label)
+    if loaded and loaded.manifest:
+        attributes = [entry.attribute for entry in loaded.manifest.models.values()]
+        framework._check_saved_models(attributes, f"version {loaded.record.version} in {storage}")
+    return loaded
+
+
+def load(
+    framework: Framework,
+    model_dir: Location,
+    network_map: Mapping[str, str] | None,
+    version: int | str,
+    verify: bool,
+    trust_pickle: bool,
+) -> Record:
+    storage, stems = open_storage(model_dir), _stems(framework, network_map)
+    label = parse_version(version)
+    loaded = _read(framework, storage, stems, label, verify=verify, trust_pickle=trust_pickle)
+    if loaded is None:
+        raise nothing_saved(storage)
+    with Restore(f"version {loaded.record.version} in {storage}") as restore:
+        for name, stem in stems.items():
+            restore.model(getattr(framework, name), loaded.weights[stem], name)
+    return loaded.record
+
+
+def resume(
+    framework: Framework,
+    model_dir: Location,
+    network_map: Mapping[str, str] | None,
+    version: int | str,
+) -> Record | None:
+    storage, stems = open_storage(model_dir), _stems(framework, network_map)
+    loaded = _read(framework, storage, stems, parse_version(version), training=True)
+    if loaded is None:
+        return None
+    source, training = f"version {loaded.record.version} in {storage}", loaded.training
+    names = state_names(framework)
+    if missing := [name for name in names if name not in training["attributes"]]:
+        raise CheckpointError(
+            f"{source} has no state for {', '.join(missing)}, which {type(framework).__name__} "
+            "declares. Use load to take the models alone."
+        )
+    with Restore(source) as restore:
+        for name, stem in stems.items():
+            restore.model(getattr(framework, name), loaded.weights[stem], name)
+        for name in names:
+            restore.attribute(framework, name, training["attributes"][name])
+        for kind in ("optimizers", "lr_schedulers"):
+            live, saved = listed(framework, kind), training[kind]
+            if len(live) != len(saved):
+                raise CheckpointError(
+                    f"{source} has {len(saved)} {kind}, but {type(framework).__name__} has "
+                    f"{len(live)}. Nothing was changed."
+                )
+            restore.value(live, saved, kind)
+        restore.on_failure(rng.set_state, rng.get_state())
+        rng.set_state(training["generators"])
+    if unused := [name for name in training["attributes"] if name not in names]:
+        logger.warning("%s also holds %s, which nothing declares now.", source, ", ".join(unused))
+    if loaded.manifest and (then := loaded.manifest.libraries.get("torch")) != torch.__version__:
+        logger.warning("%s was saved with torch %s, so the resume may not be exact.", source, then)
+    return loaded.record

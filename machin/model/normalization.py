@@ -1,0 +1,114 @@
+"""Running normalisation of states and rewards."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+
+from machin.errors import ConfigError
+
+_EPSILON, _LIMIT = 1e-8, 10.0
+
+
+class Moments(nn.Module):
+    """The mean and variance of all the rows seen. Before the first, they are 0 and 1."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def observe(self, rows: Tensor) -> None:
+        """Merge in a batch (Chan, Golub and LeVeque, 1979)."""
+        count, mean, variance = self.count, self.mean, self.variance
+        rows = rows.detach().to(mean)
+        share = len(rows) / count.add_(len(rows)).item()
+        row_variance, row_mean = torch.var_mean(rows, 0, correction=0)
+        shift = row_mean - mean
+        mean.add_(shift, alpha=share)
+        variance.lerp_(row_variance, share).addcmul_(shift, shift, value=share * (1 - share))
+
+    def scale(self, value: Tensor) -> Tensor:
+        deviation = (self.variance + _EPSILON).sqrt().to(value)
+        return (value / deviation).clamp(-_LIMIT, _LIMIT)
+
+
+class StateNormalizer(nn.Module):
+    """Standardises each floating-point key of a state. It learns its shapes from the first."""
+
+    def _name(self, key: str) -> str:
+        return "of_" + quote(key, safe="").replace(".", "%2E")  # a valid name for a layer
+
+    def prepare(self, key: str, shape: tuple[int, ...]) -> Any:
+        if (name := self._name(key)) not in self._modules:
+            self.add_module(name, Moments(shape))
+        return self._modules[name]
+
+    def observe(self, state: Mapping[str, Tensor]) -> None:
+        for key, value in state.items():
+            if value.is_floating_point():
+                self.prepare(key, value.shape[1:]).observe(value)
+
+    def forward(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: self._normalize(key, value) for key, value in state.items()}
+
+    def _normalize(self, key: str, value: Tensor) -> Tensor:
+        if not (value.is_floating_point() and self._modules):
+            return value
+        moments: Any = self._modules.get(self._name(key))
+        if moments is None or moments.mean.shape != value.shape[1:]:
+            known = ", ".join(name.removeprefix("of_") for name in self._modules)
+            raise ConfigError(
+                f"the state normaliser has no statistics for {key} of shape "
+                f"{list(value.shape[1:])}. It was trained on: {known}."
+            )
+        return moments.scale(value - moments.mean.to(value))
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        means = {
+            key.removeprefix(prefix).removesuffix(".mean"): value
+            for key, value in state_dict.items()
+            if key.startswith(f"{prefix}of_") and key.endswith(".mean")
+        }
+        for name in self._modules.keys() - means.keys():
+            del self._modules[name]
+        for name in means.keys() - self._modules.keys():
+            self.add_module(name, Moments(means[name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class RewardNormalizer:
+    """Divides rewards by the deviation of the discounted return (Engstrom et al., 2020)."""
+
+    def __init__(self) -> None:
+        self.moments = Moments((1,))
+        self._returns: dict[int, float] = {}  # of each environment's current episode
+
+    def observe(self, batch: Mapping[str, Any], discount: float) -> None:
+        fields = (
+            batch[name].flatten().tolist() for name in ("env", "reward", "terminal", "truncated")
+        )
+        returns = []
+        for env, reward, terminal, truncated in zip(*fields, strict=True):
+            returns.append(self._returns.get(env, 0.0) * discount + reward)
+            self._returns[env] = 0.0 if terminal or truncated else returns[-1]
+        self.moments.observe(torch.tensor(returns, dtype=torch.float64)[:, None])
+
+    def __call__(self, reward: Tensor) -> Tensor:
+        return self.moments.scale(reward)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"moments": self.moments.state_dict(), "returns": self._returns}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.moments.load_state_dict(state["moments"])
+        self._returns = dict(state["returns"])

@@ -1,0 +1,75 @@
+"""Preparing directories and models outside a framework."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from machin.checkpoint import reader
+from machin.checkpoint.restore import Restore
+from machin.checkpoint.storage import Location, open_storage
+from machin.errors import ConfigError
+from machin.utils.logging import default_logger
+
+__all__ = ["prep_clear_dirs", "prep_create_dirs", "prep_load_model", "prep_load_state_dict"]
+
+Paths = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
+
+
+def _paths(dirs: Paths) -> list[Path]:
+    names = [dirs] if isinstance(dirs, str | os.PathLike) else list(dirs)
+    if "" in names:  # Path would take it for the working directory
+        raise ConfigError("an empty string is not a directory.")
+    return [Path(name) for name in names]
+
+
+def prep_create_dirs(dirs: Paths) -> None:
+    """Create each directory and its parents, unless it exists."""
+    for directory in _paths(dirs):
+        directory.mkdir(parents=True, exist_ok=True)
+
+
+def prep_clear_dirs(dirs: Paths) -> None:
+    """Delete everything inside each directory that exists. Links are removed, not followed."""
+    for directory in filter(Path.exists, _paths(dirs)):
+        for entry in directory.iterdir():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+
+
+def prep_load_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+    """Copy a state dict into a model, on the model's device: all of it or, after an error, none."""
+    with Restore("the state dict") as restore:
+        restore.model(model, state_dict, type(model).__name__)
+
+
+def prep_load_model(
+    model_dir: Location,
+    model_map: Mapping[str, nn.Module],
+    version: int | str | None = None,
+    quiet: bool = False,
+    logger: logging.Logger | None = None,
+) -> None:
+    """Load `<stem>_<version>.pt` into each module of `model_map`; by default the highest version.
+
+    With `quiet`, a directory that holds no save leaves the models as they are.
+    """
+    logger, storage = logger or default_logger, open_storage(model_dir)
+    label = reader.parse_version(-1 if version is None else version)
+    loaded = reader.read(storage, reader.Request(model_map), label)
+    if loaded is None and quiet and label is None:
+        logger.info("%s holds no saved version, so nothing is loaded.", storage)
+        return
+    if loaded is None:
+        raise reader.nothing_saved(storage)
+    with Restore(f"version {loaded.record.version} in {storage}") as restore:
+        for stem, model in model_map.items():
+            restore.model(model, loaded.weights[stem], stem)
+    if not quiet:
+        logger.info("loaded version %s from %s.", loaded.record.version, storage)

@@ -1,0 +1,111 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from machin import DQN, PPO, SAC, Config, ConfigError
+from machin.model import QNetwork
+from machin.utils.conf import load_config_file, save_config
+
+
+class Net(nn.Linear):
+    def __init__(self, inputs, outputs=2):
+        super().__init__(inputs, outputs)
+
+
+class Warm(DQN):
+    def __init__(self, *args, temperature: float = 0.03, **options):
+        super().__init__(*args, mode="vanilla", **options)
+        self.temperature = temperature
+
+
+def dqn(**values):
+    return {"frame_config": {"models": ["Net"], "model_args": [[4]]} | values}
+
+
+@pytest.mark.parametrize("kind", [dict, Config])
+def test_generate_fills_a_copy_and_keeps_what_is_there(kind):
+    given = kind(frame_config={"discount": 0.5}, mine=1)
+    filled = DQN.generate_config(given)
+    assert given == {"frame_config": {"discount": 0.5}, "mine": 1}
+    assert (type(filled), filled["frame"], filled["mine"]) == (kind, "DQN", 1)
+    expected = {"discount": 0.5, "learning_rate": 1e-3, "batch_size": 100, "optimizer": "Adam"}
+    assert filled["frame_config"].items() >= expected.items()
+    assert "update_rate" not in PPO.generate_config({})["frame_config"]
+
+
+@pytest.mark.parametrize("reference", [Net, "Net", f"{__name__}.Net"])
+def test_model_is_a_class_a_global_or_a_path(reference, tmp_path):
+    config = DQN.generate_config(dqn(models=[reference]))
+    before = copy.deepcopy(config)
+    assert isinstance(DQN.init_from_config(config).qnet, Net)
+    assert config == before
+    save_config(config, tmp_path / "c.json")
+    assert isinstance(DQN.init_from_config(load_config_file(tmp_path / "c.json")).qnet, Net)
+
+
+def test_references_and_typed_values():
+    agent = DQN.init_from_config(
+        dqn(
+            optimizer="sgd",
+            criterion="HuberLoss",
+            criterion_kwargs={"delta": 2},
+            lr_scheduler="StepLR",
+            lr_scheduler_args=[[1]],
+            lr_scheduler_kwargs=[{"gamma": 0.5}],
+            learning_rate="1e-2",
+            replay_size=1e3,
+        )
+    )
+    assert (type(agent.optimizers[0]), agent.criterion.delta) == (torch.optim.SGD, 2)
+    assert agent.replay_buffer.buffer_size == 1000
+    agent.optimizers[0].step()
+    agent.update_lr_scheduler()
+    assert agent.learning_rate == 0.005
+
+
+def test_models_that_are_not_named_are_sized_from_the_environment():
+    agent = DQN.init_from_config({"env": "Acrobot-v1"}, model_device="meta")
+    assert isinstance(agent.qnet, QNetwork)
+    assert agent.qnet(torch.ones(5, 6, device="meta")).shape == (5, 3)
+
+
+def test_variant_gets_its_own_and_its_parents_keys():
+    assert Warm.generate_config({})["frame_config"]["temperature"] == 0.03
+    agent = Warm.init_from_config(dqn(temperature=1, discount=0.5))
+    assert (agent.temperature, agent.discount, agent.mode) == (1, 0.5, "vanilla")
+    with pytest.raises(ConfigError, match="Warm, temprature: unknown keyword.*temperature"):
+        Warm(Net(4), temprature=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (dqn(learning_rte=1), "frame_config.learning_rte: unknown key. Did you mean learning_rate"),
+        (dqn(discount=2), "frame_config.discount: 2 is not valid"),
+        (dqn(mode="triple"), "'double', 'fixed_target' or 'vanilla'"),
+        (dqn(optimizer="Adamm"), "Did you mean Adam"),
+        (dqn(optimizer="os.getcwd"), "not a subclass of Optimizer"),
+        (dqn(models=["Nett"]), "Did you mean Net"),
+        (dqn(models=["Net"] * 3), "takes qnet, qnet_target"),
+        (dqn(model_kwargs=[{"output": 1}]), "Did you mean outputs"),
+        (dqn(model_args=[]), "missing a required argument: 'inputs'"),
+        (dqn(lr_scheduler="StepLR", lr_scheduler_args=[[1], [1]]), "has 2 entries"),
+        (dqn(schedules={"epsilom": {"end": 0}}), "Did you mean epsilon"),
+        (dqn() | {"frame": "PPO"}, "describes PPO"),
+        ({}, "name a model"),
+        ({"env": "Pendulum-v1"}, "DQN needs a Discrete action space, but this one is continuous"),
+        ({"env": "CartPol-v1"}, "Did you mean CartPole-v1"),
+    ],
+)
+def test_bad_config_names_the_cause(config, message):
+    with pytest.raises(ConfigError, match=message):
+        DQN.init_from_config(config)
+
+
+@pytest.mark.parametrize("cls", [DQN, PPO, SAC])
+def test_constructors_refuse_unknown_keywords(cls):
+    models = [Net(4)] * (1 if cls is DQN else 2)
+    with pytest.raises(ConfigError, match=f"{cls.__name__}, discont: .* Did you mean discount"):
+        cls(*models, discont=0.9)
