@@ -1,0 +1,36 @@
+"""The command line. Each command imports torch for itself, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from machin.cli import inspection, training
+from machin.errors import CheckpointError, ConfigError, TrainingError
+
+app = typer.Typer(
+    name="machin",
+    help="Train, evaluate and inspect learning algorithms. Start with: "
+    "machin train --algo ppo --env CartPole-v1",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("train")(training.train)
+app.command("eval")(training.evaluate)
+app.command("config")(training.show_config)
+app.command("list")(inspection.list_algorithms)
+app.command("versions")(inspection.versions)
+app.command("verify")(inspection.verify)
+app.command("graph")(inspection.graph)
+
+
+def main() -> None:
+    """Exits with 2 after a user's mistake, and with 1 after damage or a run that diverged."""
+    sys.path.append(os.getcwd())  # so that a config can name the user's own modules
+    try:
+        app(prog_name="machin")
+    except (ConfigError, CheckpointError, TrainingError) as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, TrainingError) else 2)

@@ -1,0 +1,89 @@
+"""`list`, `versions`, `verify` and `graph`."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from machin.cli import options
+from machin.errors import CheckpointError
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Plain columns, so that no line is wrapped or cut when it is piped."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def list_algorithms() -> None:
+    """List the algorithms, and the environments that have a tuned recipe."""
+    from machin.rl import runs
+
+    rows = [("Algorithm", "Actions", "Tuned recipes")]
+    for name, cls in runs.shipped().items():
+        actions = ", ".join(space.__name__ for space in cls.action_spaces)
+        rows.append((name, actions, ", ".join(runs.recipes(name))))
+    _print_table(rows)
+    print("\nAny other Gymnasium environment gets the algorithm's general recipe.")
+
+
+def versions(directory: options.Directory, as_json: options.Json = False) -> None:
+    """List the saved versions, oldest commit first."""
+    from rich.filesize import decimal
+
+    from machin.checkpoint import list_versions
+    from machin.rl import runs
+
+    saves = list_versions(runs.checkpoints_of(directory))
+    if not saves:
+        raise CheckpointError(f"{directory} holds no saved version.")
+    if as_json:
+        print(json.dumps([dataclasses.asdict(info) for info in saves], default=str))
+        return
+    rows = [("Version", "Saved", "Size", "Holds", "Metrics")]
+    shared = len({frozenset(info.models.values()) for info in saves}) > 1
+    for info in saves:
+        time = info.time.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+        holds = "all" if info.resumable else "models"
+        holds += f" ({', '.join(info.models.values())})" if shared else ""
+        metrics = " ".join(f"{name}={value:.4g}" for name, value in info.metrics.items())
+        rows.append((str(info.version), time, decimal(info.size), holds, metrics))
+    _print_table(rows)
+
+
+def verify(directory: options.Directory) -> None:
+    """Check every file of every version against its checksum. Exits with 1 on damage."""
+    from machin import checkpoint
+    from machin.rl import runs
+
+    report = checkpoint.verify(runs.checkpoints_of(directory))
+    if not report:
+        raise CheckpointError(f"{directory} holds no saved version.")
+    for version, faults in report.items():
+        print(f"{version}: " + (f"damaged ({'; '.join(faults)})" if faults else "intact"))
+    if any(report.values()):
+        raise Exit(1)
+
+
+def graph(
+    run: options.Run,
+    out: Annotated[Path | None, Option("--out", "-o", help="By default RUN/graphs.")] = None,
+    config: options.AgentConfig = None,
+) -> None:
+    """Draw the autograd graph of each loss, as DOT and PDF."""
+    from machin.rl import EnvRunner, runs
+
+    settings = runs.read_run(run, config)
+    agent = runs.build_agent(settings)
+    agent.visualize, agent.visualize_dir = True, out or run / "graphs"
+    steps = agent.batch_size
+    schedule = {"warmup_steps": 0, "update_every": steps, "compile": False, "progress": False}
+    with EnvRunner(agent, settings["env"], seed=0, **schedule) as runner:  # type: ignore[arg-type]
+        runner.fit(steps)
+    for name in sorted(agent._visualized):
+        source = Path(agent.visualize_dir) / name
+        print(f"{source}.pdf" if Path(f"{source}.pdf").exists() else source)

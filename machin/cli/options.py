@@ -1,0 +1,23 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+ConfigFile = Annotated[
+    Path | None,
+    Argument(metavar="[CONFIG]", help="A YAML, JSON or TOML file. It replaces the recipe."),
+]
+Algo = Annotated[str | None, Option(help="An algorithm's name, or the import path of your own.")]
+Env = Annotated[str | None, Option(help="A Gymnasium id, such as CartPole-v1.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="A.B=C", help="Change one key of the config.")
+]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's directory.")]
+Directory = Annotated[str, Argument(metavar="DIR", help="A run's or a model directory, or a URL.")]
+AgentConfig = Annotated[
+    Path | None, Option("--config", help="Describes an agent that was built in Python.")
+]
+Device = Annotated[str, Option(help="Where the models live, such as cpu or cuda.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,0 +1,152 @@
+"""`train`, `eval` and `config`."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Annotated, Any
+
+from typer import Option
+
+from machin.cli import options
+from machin.errors import ConfigError
+
+
+def _assemble(
+    file: Path | None,
+    algo: str | None,
+    env: str | None,
+    assignments: list[str] | None,
+    **train: Any,
+) -> Any:
+    """The complete config: the file or the recipe, then the flags, then `--set`."""
+    from machin.config import load_config_file, merge_config
+    from machin.config.files import assign
+    from machin.rl import runs
+
+    base: Any = {} if file is None else load_config_file(file)
+    flags: dict[str, Any] = {"train": {k: v for k, v in train.items() if v is not None}}
+    if algo is not None:
+        flags["frame"] = algo
+    if env is not None:
+        flags["env"] = {"id": env} if isinstance(base.get("env"), dict) else env
+    assignments = assignments or []
+    name = flags.get("env", base.get("env"))
+    if isinstance(name, str) and any(text.startswith("env.") for text in assignments):
+        flags["env"] = {"id": name}
+    if file is None:
+        choosing = [text for text in assignments if text.startswith(("frame=", "env"))]
+        base = runs.recipe_for(assign(flags, choosing))
+    with _located(file):
+        return runs.complete(assign(merge_config(base, flags), assignments))
+
+
+@contextmanager
+def _located(file: Path | None) -> Iterator[None]:
+    """Put the file's name before a mistake in one of its keys."""
+    try:
+        yield
+    except ConfigError as error:
+        if file is None:
+            raise
+        raise ConfigError(f"{file}, {error}") from error
+
+
+def train(
+    config: options.ConfigFile = None,
+    algo: options.Algo = None,
+    env: options.Env = None,
+    steps: Annotated[str | None, Option(metavar="N", help="Environment steps in all.")] = None,
+    seed: Annotated[int | None, Option(help="0 unless the config has one.")] = None,
+    out: Annotated[Path | None, Option(help="By default runs/ALGO-ENV-SEED.")] = None,
+    checkpoint_every: Annotated[
+        str | None, Option(metavar="N", help="Steps between saves.")
+    ] = None,
+    compile: Annotated[
+        bool | None, Option("--compile/--no-compile", help="By default, only long runs compile.")
+    ] = None,
+    assignments: options.Assignments = None,
+    device: options.Device = "cpu",
+    threads: Annotated[int, Option(min=1, help="One is fastest for small networks.")] = 1,
+) -> None:
+    """Train an agent. The same command again resumes the run, and more --steps extend it."""
+    import torch
+
+    from machin.rl import runs
+
+    torch.set_num_threads(threads)
+    flags = {"seed": seed, "compile": compile, "out": out and str(out)}
+    flags |= {"steps": _number(steps), "checkpoint_every": _number(checkpoint_every)}
+    settings = _assemble(config, algo, env, assignments, **flags)
+    run = settings["train"]["out"] = settings.train.out or str(runs.default_directory(settings))
+    with _located(config):
+        runner = runs.build_runner(settings, device)
+    with runner:
+        try:
+            state = runner.fit(settings.train.steps)
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+    print(
+        f"Trained for {state.step:,} steps. The checkpoints, metrics.jsonl and curve.png are in "
+        f"{run}. Next: machin eval {shlex.quote(run)}"
+    )
+
+
+def _number(text: str | None) -> Any:
+    """So that a count may be written 1e6. The config's own check reports anything else."""
+    try:
+        return text and (float(text) if "e" in text.lower() else int(text))
+    except ValueError:
+        return text
+
+
+def evaluate(
+    run: options.Run,
+    episodes: Annotated[int, Option(min=1)] = 100,
+    seed: Annotated[int, Option(min=0, help="Never gives the episodes of training.")] = 0,
+    version: Annotated[
+        str | None, Option(metavar="N|latest|best", help="By default best, if the run evaluated.")
+    ] = None,
+    as_json: options.Json = False,
+    config: options.AgentConfig = None,
+    device: options.Device = "cpu",
+) -> None:
+    """Play a saved version's greedy policy, and print its mean return."""
+    import torch
+
+    from machin import rl
+    from machin.rl import runs
+
+    torch.set_num_threads(1)
+    with redirect_stdout(sys.stderr):  # an environment may print
+        settings = runs.read_run(run, config)
+        agent = runs.build_agent(settings, device)
+        loaded = runs.load_version(agent, runs.checkpoints_of(str(run)), version)
+        env = settings.get("train", {}).get("eval_env") or settings["env"]
+        returns = rl.evaluate(agent, env, episodes, seed)
+    mean, std = fmean(returns), pstdev(returns)
+    if as_json:
+        print(json.dumps({"mean": mean, "std": std, "episodes": episodes, "version": loaded}))
+    else:
+        print(f"Version {loaded}: mean return {mean:.1f} (std {std:.1f}) over {episodes} episodes")
+
+
+def show_config(
+    config: options.ConfigFile = None,
+    algo: options.Algo = None,
+    env: options.Env = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Print the complete config as YAML, ready to edit and to give to train."""
+    from machin.config.files import to_yaml
+    from machin.rl import runs
+
+    with redirect_stdout(sys.stderr):
+        settings = _assemble(config, algo, env, assignments)
+        if settings["env"] is not None:
+            with _located(config):
+                runs.build_agent(settings)  # so that what is printed is known to build
+    print(to_yaml(settings), end="")

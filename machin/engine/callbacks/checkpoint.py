@@ -1,0 +1,85 @@
+"""Saving a run as it goes, and deleting what is no longer worth keeping."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from machin.arguments import Count, Natural, checked
+from machin.checkpoint import prune
+from machin.engine.dispatcher import Callback
+from machin.engine.events import State
+from machin.engine.loop import CHECKPOINTS
+from machin.errors import ConfigError
+from machin.log import logger
+
+
+class CheckpointCallback(Callback):
+    """Saves `every` so many steps, at each new best `metric`, and whenever the run ends.
+
+    It keeps the last `keep` versions (None: all) and the `keep_best` best. With `background`,
+    training goes on while a version is written.
+    """
+
+    @checked
+    def __init__(
+        self,
+        every: Count | None = None,
+        *,
+        keep: Count | None = None,
+        keep_best: Natural = 1,
+        metric: str | None = None,
+        mode: Literal["max", "min"] = "max",
+        background: bool = False,
+    ) -> None:
+        self.every, self.keep, self.keep_best = every, keep, keep_best
+        self.metric, self.mode, self.background = metric, mode, background
+        self._best: list[float] = []  # the highest scores so far, best first
+        self._ranked = False  # whether a saved version has the metric
+        self._unpruned = False
+
+    def on_fit_begin(self, state: State) -> None:
+        if state.out is None:
+            raise ConfigError("CheckpointCallback saves in the run's directory, so give `out`.")
+        self._unpruned = state.saved_step is not None  # the last process may have died before it
+
+    def on_save_point(self, state: State) -> None:
+        improved = not state.batch and self._rank(state)
+        if improved or state.crossed(self.every) or state.finishing or state.stopping:
+            self._save(state)
+
+    def on_fit_end(self, state: State) -> None:
+        if state.step and state.saved_step != state.step:  # interrupted
+            self._save(state)
+        self._prune(state)
+        if self.metric is not None and not self._best and state.finishing:
+            logger.warning("no epoch had the metric %s, so no version is the best.", self.metric)
+
+    def _rank(self, state: State) -> bool:
+        """Whether this epoch is among the best. Of equals the later wins, as in `prune`."""
+        score = float(state.metrics.get(self.metric or "", math.nan))
+        if math.isnan(score) or not self.keep_best:
+            return False
+        score = score if self.mode == "max" else -score
+        self._best = sorted([*self._best, score], reverse=True)[: self.keep_best]
+        return score >= self._best[-1]
+
+    def _save(self, state: State) -> None:
+        self._prune(state)
+        state.save(blocking=not self.background)
+        self._unpruned, self._ranked = True, bool(self._best)
+        if not self.background:
+            self._prune(state)
+
+    def _prune(self, state: State) -> None:
+        state.framework.wait_for_save()  # nothing is deleted before its successor is committed
+        if self._unpruned and self.keep is not None and state.out is not None:
+            best = {"best": self.keep_best, "metric": self.metric} if self._ranked else {}
+            prune(state.out / CHECKPOINTS, last=self.keep, mode=self.mode, **best)  # type: ignore[arg-type]
+        self._unpruned = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best = list(state["best"])
+        self._ranked = bool(self._best)

@@ -1,0 +1,39 @@
+"""Evaluating during training, without disturbing it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from machin import rng
+from machin.arguments import Count, checked
+from machin.engine.dispatcher import Callback
+from machin.engine.events import Events, State
+
+
+class EvaluationCallback(Callback):
+    """Adds what `evaluate(state)` returns to `state.metrics`, at the end of an epoch.
+
+    That happens in the first epoch to end at or after each multiple of `every` steps (None: in
+    every epoch), and in the last. Whatever it draws, the training generators do not move.
+    """
+
+    @checked
+    def __init__(
+        self, evaluate: Callable[[State], Mapping[str, float]], every: Count | None = None
+    ) -> None:
+        self.evaluate, self.every = evaluate, every
+        self._last_step = 0
+
+    def on_train_epoch_end(self, state: State) -> None:
+        due = self.every is None or state.step // self.every > self._last_step // self.every
+        if due or state.finishing:
+            self._last_step = state.step
+            with rng.fenced():
+                state.fire(Events.VALID_EPOCH_BEGIN)
+                state.metrics.update(self.evaluate(state))
+                state.fire(Events.VALID_EPOCH_END)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_step": self._last_step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._last_step = state["last_step"]

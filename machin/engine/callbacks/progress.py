@@ -1,0 +1,70 @@
+"""Showing how a run is going."""
+
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from machin.arguments import checked
+from machin.engine.dispatcher import Callback
+from machin.engine.events import State
+from machin.engine.loop import numbers
+from machin.log import logger
+
+_REDRAW_SECONDS, _LINE_SECONDS = 0.2, 10.0
+
+
+class ProgressCallback(Callback):
+    """A bar on stderr with the latest of these `metrics` and the steps per second.
+
+    Where stderr is no terminal, it logs a line every ten seconds instead.
+    """
+
+    @checked
+    def __init__(self, metrics: Sequence[str] = ("loss",)) -> None:
+        self._latest: dict[str, float | None] = dict.fromkeys(metrics)
+        self._bar: Progress | None = None
+
+    def on_fit_begin(self, state: State) -> None:
+        self._start = time.monotonic(), state.step
+        self._due = self._start[0] + _LINE_SECONDS
+        self._remember(state)
+        console = Console(stderr=True)
+        if console.is_terminal and state.step < state.max_steps:
+            self._bar = Progress(
+                BarColumn(bar_width=None),
+                TextColumn("{task.description}", markup=False),
+                TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+                console=console,
+                auto_refresh=False,
+                redirect_stdout=Console().is_terminal,
+            )
+            self._task = self._bar.add_task("", total=state.max_steps, completed=state.step)
+            self._bar.start()
+            self._show(state)
+
+    def on_save_point(self, state: State) -> None:
+        if not state.batch:
+            self._remember(state)
+        if time.monotonic() >= self._due or state.finishing:
+            self._show(state)
+
+    def on_cleanup(self, state: State) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _remember(self, state: State) -> None:
+        self._latest.update((k, v) for k, v in numbers(state.metrics).items() if k in self._latest)
+
+    def _show(self, state: State) -> None:
+        now = time.monotonic()
+        rate = (state.step - self._start[1]) / max(now - self._start[0], 1e-9)
+        values = [f"{k} {v:.4g}" for k, v in self._latest.items() if v is not None]
+        text = "  ".join([f"{state.step:,}/{state.max_steps:,}", *values, f"{rate:,.0f} steps/s"])
+        if self._bar is None:
+            logger.info("%s", text)
+        else:
+            self._bar.update(self._task, completed=state.step, description=text, refresh=True)
+        self._due = now + (_LINE_SECONDS if self._bar is None else _REDRAW_SECONDS)

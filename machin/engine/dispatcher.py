@@ -1,0 +1,162 @@
+"""Who handles which event, and in what order."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self, TypeVar
+
+from machin.arguments import guard_constructor
+from machin.engine.events import Events, State
+from machin.errors import ConfigError, nearest, suggest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_METHODS = {event.method: event for event in Events}
+_registrations = itertools.count()
+
+
+@dataclass(eq=False)
+class Handler:
+    event: Events
+    run: Callable[[State], object]
+    names: tuple[str, ...]  # what a dependency may call it; the first is shown
+    deps: tuple[str, ...]
+    position: int
+
+
+class Callback:
+    """Handles an event through a method `on_<event in lower case>(self, state)`.
+
+    Constructing one subscribes it to every runner, unless it is then passed to one in
+    `callbacks=[...]`. If it has `state_dict` and `load_state_dict`, it is saved with the run.
+    """
+
+    _position: int
+
+    def __init__(self) -> None:
+        """A subclass need not call this."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in vars(cls).keys() - _METHODS.keys():
+            if name.startswith("on_") and (meant := nearest(name, _METHODS, cutoff=0.75)):
+                raise ConfigError(f"{cls.__name__}.{name} handles no event. Did you mean {meant}?")
+        guard_constructor(cls, lambda callback: EventDispatcher().subscribe(callback))
+
+    def _handlers(self) -> Iterator[Handler]:
+        for name, event in _METHODS.items():
+            if callable(method := getattr(self, name, None)):
+                owners = [cls for cls in type(self).__mro__ if hasattr(cls, name)] or [type(self)]
+                names = [f"{n}.{name}" for cls in owners for n in (cls.__name__, cls.__qualname__)]
+                yield Handler(event, method, tuple(names), (), self._position)
+
+
+class EventDispatcher:
+    """The one registry of the callbacks and functions that serve every runner."""
+
+    _instance: ClassVar[Any] = None
+    _callbacks: list[Callback]
+    _functions: list[Handler]
+
+    def __new__(cls) -> Self:
+        if EventDispatcher._instance is None:
+            EventDispatcher._instance = instance = super().__new__(cls)
+            instance._callbacks, instance._functions = [], []
+        return EventDispatcher._instance
+
+    def subscribe(self, callback: Callback) -> None:
+        self.unsubscribe(callback)
+        callback._position = next(_registrations)
+        self._callbacks.append(callback)
+
+    def unsubscribe(self, callback: Callback) -> None:
+        self._callbacks[:] = [other for other in self._callbacks if other is not callback]
+
+    @classmethod
+    @contextmanager
+    def scoped(cls) -> Iterator["EventDispatcher"]:
+        """A block that starts with nothing registered, and whose registrations end with it."""
+        self = cls()
+        outer = self._callbacks, self._functions
+        self._callbacks, self._functions = [], []
+        try:
+            yield self
+        finally:
+            self._callbacks, self._functions = outer
+
+    def summary(self) -> dict[Events, list[str]]:
+        """Print and return the order of the handlers of each event."""
+        order = {
+            event: [handler.names[0] for handler in handlers]
+            for event, handlers in self._plan([]).items()
+        }
+        for event, names in order.items():
+            if names:
+                print(f"{event.name}: {', '.join(names)}")
+        return order
+
+    def _serving(self, own: Sequence[Callback]) -> list[Callback]:
+        """The callbacks of a runner that has `own`, in the order of their registration."""
+        found = {id(callback): callback for callback in (*self._callbacks, *own)}
+        return sorted(found.values(), key=lambda callback: callback._position)
+
+    def _plan(self, own: Sequence[Callback]) -> dict[Events, list[Handler]]:
+        handlers = [h for callback in self._serving(own) for h in callback._handlers()]
+        handlers = sorted(handlers + self._functions, key=lambda handler: handler.position)
+        return {event: _ordered(event, handlers) for event in Events}
+
+
+def _ordered(event: Events, everyone: list[Handler]) -> list[Handler]:
+    """At each turn, the earliest registered handler whose dependencies have run."""
+    waiting: dict[Handler, list[Handler]] = {h: [] for h in everyone if h.event is event}
+    for handler, needs in waiting.items():
+        for name in handler.deps:
+            found = [other for other in waiting if name in other.names]
+            if not found:
+                elsewhere = next((other for other in everyone if name in other.names), None)
+                problem = (
+                    f"which handles {elsewhere.event.name}, not {event.name}."
+                    if elsewhere
+                    else f"which is not registered.{suggest(name, (h.names[0] for h in everyone))}"
+                )
+                raise ConfigError(f"{handler.names[0]} depends on {name}, {problem}")
+            needs += found
+    done: list[Handler] = []
+    while waiting:
+        ready = next((h for h, needs in waiting.items() if set(needs).issubset(done)), None)
+        if ready is None:
+            path = [next(iter(waiting))]
+            while path[-1] not in path[:-1]:
+                path.append(next(need for need in waiting[path[-1]] if need not in done))
+            cycle = " -> ".join(h.names[0] for h in path[path.index(path[-1]) :])
+            raise ConfigError(f"the handlers of {event.name} depend on each other: {cycle}.")
+        done.append(ready)
+        del waiting[ready]
+    return done
+
+
+def on(event: Events, deps: Iterable[str] = (), **extra: Any) -> Callable[[Function], Function]:
+    """Register a function, to be called as `function(state, **extra)` after those in `deps`."""
+    if not isinstance(event, Events):
+        raise ConfigError(
+            f"on: {event!r} is not a member of Events.{suggest(event, Events.__members__)}"
+        )
+    needs = (deps,) if isinstance(deps, str) else tuple(deps)
+
+    def register(function: Function) -> Function:
+        name = getattr(function, "__qualname__", repr(function))
+        names = (name, name.rpartition("<locals>.")[2])
+        try:
+            inspect.signature(function).bind(None, **extra)
+        except TypeError as error:
+            raise ConfigError(
+                f"{name} cannot be called as {names[1]}(state, **extra): {error}."
+            ) from None
+        handler = Handler(event, partial(function, **extra), names, needs, next(_registrations))
+        EventDispatcher()._functions.append(handler)
+        return function
+
+    return register

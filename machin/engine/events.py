@@ -1,0 +1,73 @@
+"""The events of a run, and the state that their handlers share."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from machin.errors import suggest
+
+
+class Events(Enum):
+    """docs/events.md gives the order."""
+
+    FIT_BEGIN = auto()
+    FIT_END = auto()
+    TRAIN_EPOCH_BEGIN = auto()
+    TRAIN_EPOCH_END = auto()
+    TRAIN_BATCH_BEGIN = auto()
+    TRAIN_BATCH_END = auto()
+    VALID_EPOCH_BEGIN = auto()
+    VALID_EPOCH_END = auto()
+    VALID_BATCH_BEGIN = auto()
+    VALID_BATCH_END = auto()
+    EPISODE_BEGIN = auto()
+    EPISODE_END = auto()
+    EPOCH_END = auto()
+    """Training and validation of an epoch are over, and `state.metrics` is complete."""
+    SAVE_POINT = auto()
+    """Every other event of a step is over, so the run can be saved and resumed from here."""
+    CLEANUP = auto()
+    """`fit` is returning or raising. Release files and displays here."""
+
+    @property
+    def method(self) -> str:
+        return f"on_{self.name.lower()}"
+
+
+class State(dict[str, Any]):
+    """What callbacks read and write: a mapping whose keys are attributes too."""
+
+    framework: Any
+    out: Path | None
+    step: int
+    previous_step: int
+    max_steps: int
+    epoch: int
+    batch: int
+    metrics: dict[str, Any]
+    stopping: bool
+    finishing: bool
+    fire: Callable[[Events], None]
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(model=None, optimizer=None, loss=None, inputs=None, targets=None)
+        self.update(outputs=None, framework=None, out=None, metrics={}, max_steps=0)
+        self.update(step=0, previous_step=0, epoch=0, batch=0, stopping=False, finishing=False)
+        self.update(values)
+        self.__dict__ = self  # attributes at the speed of a plain object's
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the state has no entry {name}.{suggest(name, self)}")
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def stop(self) -> None:
+        """End the run after this step, as if it had reached its last."""
+        self.stopping = True
+
+    def crossed(self, every: int | None) -> bool:
+        """Whether the latest batch took `step` to or past a multiple of `every`."""
+        return every is not None and self.step // every > self.previous_step // every

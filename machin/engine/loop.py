@@ -1,0 +1,220 @@
+"""The training loop, and the saving and resuming of a whole run."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import filelock
+import torch
+
+from machin import rng
+from machin.checkpoint import VersionInfo, list_versions
+from machin.checkpoint.storage import open_storage, reporting
+from machin.checkpoint.tree import has_state
+from machin.engine import signals
+from machin.engine.dispatcher import Callback, EventDispatcher
+from machin.engine.events import Events, State
+from machin.errors import CheckpointError, ConfigError, TrainingError
+from machin.frame import TorchFramework
+from machin.log import logger
+
+CHECKPOINTS = "checkpoints"
+_COUNTERS = ("step", "previous_step", "epoch", "batch", "metrics")
+
+
+class Workload(Protocol):
+    """What a runner gives the loop."""
+
+    def begin(self, state: State, saved: Mapping[str, Any] | None) -> None:
+        """Start afresh or, given what `state_dict` returned, continue from there."""
+
+    def train_batch(self, state: State) -> bool:
+        """Take one step and advance `state.step`. Returns whether that ends the epoch."""
+
+    def end_epoch(self, state: State) -> None:
+        """Put the epoch's results into `state.metrics`."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+
+class Engine:
+    def __init__(
+        self,
+        framework: TorchFramework,
+        workload: Workload,
+        out: Path | None,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        for callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise ConfigError(f"callbacks: {callback!r} is not an instance of Callback.")
+            EventDispatcher().unsubscribe(callback)
+        self.framework, self.workload, self.callbacks = framework, workload, list(callbacks)
+        self.state = State(framework=framework, out=out, fire=self.fire, save=self.save)
+        self.state.update(interrupted=False, saved_step=None)
+        self._handlers: dict[Events, list[Any]] = {event: [] for event in Events}
+        self._stateful: dict[str, Any] = {}
+        self._begun = False
+
+    def fire(self, event: Events) -> None:
+        for handler in self._handlers[event]:
+            handler(self.state)
+
+    def fit(self, max_steps: int) -> None:
+        state, dispatcher = self.state, EventDispatcher()
+        plan = dispatcher._plan(self.callbacks)
+        self._handlers = {event: [handler.run for handler in plan[event]] for event in Events}
+        self._stateful = _by_name(dispatcher._serving(self.callbacks))
+        state.update(max_steps=max_steps, stopping=False, finishing=False, interrupted=False)
+        with ExitStack() as stack:
+            stack.enter_context(_exclusive(state.out))
+            if not self._begun:
+                self._resume()
+                self._begun = True
+            stack.enter_context(signals.deferred(lambda: state.update(interrupted=True)))
+            stack.callback(self.framework.wait_for_save)
+            for handler in reversed(self._handlers[Events.CLEANUP]):
+                stack.callback(handler, state)
+            self.fire(Events.FIT_BEGIN)
+            try:
+                self._loop()
+            except TrainingError as error:
+                kept = "" if state.saved_step is None else f" Version {state.saved_step} is intact."
+                raise TrainingError(
+                    f"training stopped at step {state.step}: {error}{kept}"
+                ) from error
+            self.framework.wait_for_save()
+            self.fire(Events.FIT_END)
+
+    def _loop(self) -> None:
+        state, workload = self.state, self.workload
+        # Looked up once: hashing an Enum member costs as much as a handler.
+        begin, end, save_point = (
+            self._handlers[event]
+            for event in (Events.TRAIN_BATCH_BEGIN, Events.TRAIN_BATCH_END, Events.SAVE_POINT)
+        )
+        while state.step < state.max_steps and not (state.stopping or state.interrupted):
+            if not state.batch:
+                state.metrics = {}
+                self.fire(Events.TRAIN_EPOCH_BEGIN)
+            for handler in begin:
+                handler(state)
+            state.previous_step = state.step
+            epoch_over = workload.train_batch(state)
+            state.batch += 1
+            for handler in end:
+                handler(state)
+            state.finishing = state.stopping or state.step >= state.max_steps
+            if epoch_over or state.finishing:
+                workload.end_epoch(state)
+                self.fire(Events.TRAIN_EPOCH_END)
+                self.fire(Events.EPOCH_END)
+                state.epoch, state.batch = state.epoch + 1, 0
+            for handler in save_point:
+                handler(state)
+
+    def save(self, blocking: bool = True) -> None:
+        """Save the framework with the engine's own state, as the version `state.step`."""
+        state, framework = self.state, self.framework
+        if state.out is None:
+            raise ConfigError("a run is saved in its directory, so the runner needs `out`.")
+        for name in framework._model_files():
+            _require_finite(name, getattr(framework, name))
+        extra = {
+            "counters": {name: state[name] for name in _COUNTERS},
+            "workload": self.workload.state_dict(),
+            "callbacks": {name: callback.state_dict() for name, callback in self._stateful.items()},
+            "threads": torch.get_num_threads(),
+        }
+        # Metrics describe a version only if it is the one that they were measured on.
+        metrics = {} if state.batch else numbers(state.metrics)
+        directory = state.out / CHECKPOINTS
+        options = {"extra": {"engine": extra}, "metrics": metrics, "blocking": blocking}
+        with rng.fenced(), framework._saving_with(**options) as saving:
+            framework.save(str(directory), None, state.step)
+            if not saving.reached:  # an override that writes only files of its own
+                stems = {name: f"engine.{name}" for name in framework._model_files()}
+                TorchFramework.save(framework, directory, stems, state.step)
+        state.saved_step = state.step
+
+    def _resume(self) -> None:
+        state, framework, record = self.state, self.framework, None
+        if state.out is not None and open_storage(directory := state.out / CHECKPOINTS).list(""):
+            stems = saved_stems(framework, list_versions(directory))
+            record = framework.resume(directory, stems)
+        if record is None:
+            self.workload.begin(state, None)
+            return
+        if not isinstance(record.extra, Mapping) or "engine" not in record.extra:
+            raise CheckpointError(
+                f"version {record.version} in {directory} was not saved by a runner, so the run "
+                "cannot continue from it. Use another `out`, and load that version first."
+            )
+        saved = record.extra["engine"]
+        with rng.fenced():
+            if type(framework).load is not TorchFramework.load:
+                # It may read files of its own. What is declared is then restored again, exactly.
+                framework.load(str(directory), None, record.version)
+                framework.resume(directory, stems, record.version)
+            state.update(saved["counters"], saved_step=record.version)
+            self.workload.begin(state, saved["workload"])
+            for name, callback in self._stateful.items():
+                if name in saved["callbacks"]:
+                    callback.load_state_dict(saved["callbacks"][name])
+        logger.info("resumed %s at step %s.", state.out, f"{state.step:,}")
+        if saved["threads"] != torch.get_num_threads():
+            logger.warning(
+                "the run used %d threads, so the resume may not be exact.", saved["threads"]
+            )
+
+
+def saved_stems(framework: TorchFramework, saves: list[VersionInfo]) -> dict[str, str] | None:
+    """The `network_map` of the latest save, which an override of `save` may have chosen."""
+    stems = saves[-1].models if saves else {}
+    return stems if stems.keys() == set(framework._model_files()) else None
+
+
+def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are one number each, as Python numbers."""
+    found = {}
+    for name, value in metrics.items():
+        if hasattr(value, "item") and all(size == 1 for size in value.shape):
+            value = value.item()
+        if isinstance(value, int | float):
+            found[name] = value
+    return found
+
+
+def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
+    seen: Counter[str] = Counter()
+    found = {}
+    for callback in filter(has_state, callbacks):
+        name = type(callback).__name__
+        found[f"{name}.{seen[name]}"] = callback
+        seen[name] += 1
+    return found
+
+
+def _require_finite(name: str, model: Any) -> None:
+    """A finite loss can still have a gradient that is not, and that must not become a version."""
+    if isinstance(model, torch.nn.Module) and (
+        not all(parameter.isfinite().all() for parameter in model.parameters())
+        or any(buffer.isnan().any() for buffer in model.buffers())
+    ):
+        raise TrainingError(f'the weights of "{name}" are no longer finite.')
+
+
+@contextmanager
+def _exclusive(out: Path | None) -> Iterator[None]:
+    """Hold a run directory. The system drops the lock when its process ends, however it ends."""
+    with ExitStack() as stack:
+        if out is not None:
+            with reporting(f"{out} cannot be used"):
+                open_storage(out).make_directory("")
+                try:
+                    stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
+                except filelock.Timeout:
+                    raise CheckpointError(f"another process is training in {out}.") from None
+        yield

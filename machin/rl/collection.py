@@ -1,0 +1,180 @@
+"""One step of reinforcement learning: act, store, and update when it is time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from machin import rng
+from machin.engine import Events, State
+from machin.env.batch import Environments, Step, column
+from machin.env.spaces import to_actions, uniform_actions
+from machin.errors import CheckpointError, TrainingError
+from machin.frame import Algorithm, Batch
+from machin.log import logger
+
+# Compiling pays for itself after about this many calls of train_step.
+_AUTO_COMPILE_STEPS = 15_000
+
+
+@dataclass
+class Plan:
+    seed: int | None
+    warmup_steps: int
+    update_every: int
+    updates: int
+    log_every: int
+    eval_every: int | None
+    schedule_steps: int | None
+    compile: bool | Literal["auto"]
+
+
+class Collection:
+    """The engine's workload for an algorithm and its environments."""
+
+    def __init__(self, agent: Algorithm, envs: Environments, plan: Plan) -> None:
+        self.agent, self.envs, self.plan = agent, envs, plan
+        self._indices = torch.arange(envs.count)[:, None]
+        self._returns = [0.0] * envs.count  # of the episodes in progress
+        self._lengths = [0] * envs.count
+        self._beginning = list(range(envs.count))
+        self._episodes = 0
+        self._recent: dict[str, list[float]] = defaultdict(list)  # since the epoch began
+
+    def begin(self, state: State, saved: Mapping[str, Any] | None) -> None:
+        plan, agent = self.plan, self.agent
+        if saved is not None:
+            self._continue(saved)
+            return
+        self._horizon = plan.schedule_steps or state.max_steps
+        rounds = max(0, self._horizon - plan.warmup_steps) / plan.update_every
+        steps = rounds * plan.updates * agent._steps_per_update(plan.update_every)
+        agent.compile = steps >= _AUTO_COMPILE_STEPS if plan.compile == "auto" else plan.compile
+        if plan.seed is not None:
+            rng.seed(rng.derive(plan.seed, rng.Stream.TRAINING)[0])
+        # Without a seed of its own, a run follows machin.seed.
+        self.seed = int(torch.randint(2**32, ())) if plan.seed is None else plan.seed
+        self.envs.reset(rng.derive(self.seed, rng.Stream.ENVIRONMENTS, self.envs.count))
+        agent.advance(0, 0.0)
+
+    def _continue(self, saved: Mapping[str, Any]) -> None:
+        if saved["kind"] != self._kind():
+            raise CheckpointError(
+                f"the run has {saved['kind']}, but this runner has {self._kind()}."
+            )
+        self.seed, self._horizon, self.agent.compile = (
+            saved[k] for k in ("seed", "horizon", "compile")
+        )
+        plan = self.plan
+        for name, asked, kept in (
+            ("seed", plan.seed, self.seed),
+            ("schedule_steps", plan.schedule_steps, self._horizon),
+            ("compile", None if plan.compile == "auto" else plan.compile, self.agent.compile),
+        ):
+            if asked not in (None, kept):
+                logger.warning("the run keeps %s=%s, which it began with.", name, kept)
+        self._returns, self._lengths = saved["returns"], saved["lengths"]
+        self._beginning, self._episodes = saved["beginning"], saved["episodes"]
+        self._recent = defaultdict(list, saved["recent"])
+        restarted = self.envs.load_state_dict(saved["envs"])
+        self.agent.replay_buffer.end_episodes(restarted)
+        for env in restarted:
+            self._returns[env], self._lengths[env] = 0.0, 0
+        self._beginning = sorted({*self._beginning, *restarted})
+
+    def _kind(self) -> str:
+        vector = " as a vector environment" if hasattr(self.envs, "env") else ""
+        return f"num_envs={self.envs.count}{vector}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "kind": self._kind(),
+            "seed": self.seed,
+            "horizon": self._horizon,
+            "compile": self.agent.compile,
+            "returns": self._returns,
+            "lengths": self._lengths,
+            "beginning": self._beginning,
+            "episodes": self._episodes,
+            "recent": self._recent,
+            "envs": self.envs.state_dict(),
+        }
+
+    def train_batch(self, state: State) -> bool:
+        agent, envs, plan = self.agent, self.envs, self.plan
+        while self._beginning:
+            state.env = self._beginning.pop(0)
+            state.fire(Events.EPISODE_BEGIN)
+        state.inputs = observed = envs.state
+        state.outputs = outputs = agent.policy(observed, True)
+        # Other outputs, such as a log-probability, would not describe a replaced action.
+        if state.step < plan.warmup_steps and not agent.on_policy and len(outputs) == 1:
+            outputs["action"] = uniform_actions(outputs["action"], envs.action_space)
+        step = envs.step(to_actions(outputs["action"], envs.action_space, envs.count))
+        batch = Batch(
+            outputs,
+            state=observed,
+            next_state=step.next_state,
+            reward=column(step.reward, np.float32),
+            terminal=column(step.terminal, np.bool_),
+            truncated=column(step.truncated, np.bool_),
+            env=self._indices,
+        )
+        rows = range(envs.count) if step.real is None else step.real
+        if not rows:
+            return False
+        agent.store_batch(batch if step.real is None else batch.map(lambda field: field[rows]))
+        state.step += len(rows)
+        agent.advance(len(rows), min(1.0, state.step / self._horizon))
+        for env in rows:
+            self._count(state, step, env)
+        waited = max(state.previous_step, plan.warmup_steps - 1)
+        rounds = state.step // plan.update_every - waited // plan.update_every
+        for _ in range(plan.updates * (min(rounds, 1) if agent.on_policy else rounds)):
+            self._update(state)
+        return state.crossed(plan.log_every) or state.crossed(plan.eval_every)
+
+    def _count(self, state: State, step: Step, env: int) -> None:
+        self._returns[env] += step.reward[env]
+        self._lengths[env] += 1
+        if step.terminal[env] or step.truncated[env]:
+            self._episodes += 1
+            self._recent["return"].append(self._returns[env])
+            self._recent["length"].append(self._lengths[env])
+            state.update(env=env, episode=self._episodes)
+            state.update(episode_return=self._returns[env], episode_length=self._lengths[env])
+            self._returns[env], self._lengths[env] = 0.0, 0
+            self._beginning.append(env)
+            state.fire(Events.EPISODE_END)
+
+    def _update(self, state: State) -> None:
+        agent = self.agent
+        agent.losses = {}
+        state.loss = result = agent.update()
+        losses = agent.losses
+        if not losses:  # an `update` of the author's own, which did not go through `learn`
+            losses = _named(result)
+            for name, value in losses.items():
+                if not math.isfinite(value):
+                    raise TrainingError(f"{name} is {value}.")
+        for name, value in losses.items():
+            self._recent[name].append(value)
+        agent.update_lr_scheduler()
+
+    def end_epoch(self, state: State) -> None:
+        state.metrics["episodes"] = self._episodes
+        state.metrics.update((name, fmean(values)) for name, values in self._recent.items())
+        self._recent.clear()
+
+
+def _named(result: Any) -> dict[str, float]:
+    if isinstance(result, Mapping):
+        return {name: float(value) for name, value in result.items()}
+    if isinstance(result, tuple | list):
+        return {f"loss{i}": float(value) for i, value in enumerate(result)}
+    return {} if result is None else {"loss": float(result)}

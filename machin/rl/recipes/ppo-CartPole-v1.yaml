@@ -1,0 +1,20 @@
+# Starts from RL Baselines3 Zoo's settings.
+_BASE_: ppo.yaml
+env: CartPole-v1
+frame_config:
+  actor_learning_rate: 1.0e-3
+  critic_learning_rate: 1.0e-3
+  batch_size: 256
+  epochs: 20
+  discount: 0.98
+  gae_lambda: 0.8
+  normalize_state: false
+  normalize_reward: false
+  schedules:
+    actor_learning_rate: {end: 0}
+    critic_learning_rate: {end: 0}
+    surrogate_loss_clip: {end: 0}
+train:
+  steps: 50000
+  num_envs: 8
+  update_every: 256

@@ -1,0 +1,178 @@
+"""`EnvRunner`: the engine's front door for environments."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any, Literal, Self
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from machin import rng
+from machin.arguments import Count, Natural, Seed, checked
+from machin.config.environments import describe, factory
+from machin.engine import (
+    Callback,
+    CheckpointCallback,
+    EvaluationCallback,
+    EventDispatcher,
+    MetricsCallback,
+    ProgressCallback,
+    State,
+)
+from machin.engine.loop import Engine
+from machin.env.batch import Environments, EnvList, Vectorized
+from machin.errors import ConfigError
+from machin.frame import Algorithm
+from machin.rl.collection import Collection, Plan
+from machin.rl.curve import CurveCallback
+from machin.rl.evaluation import open_envs, play
+from machin.rl.run_config import ConfigCallback
+
+__all__ = ["EnvRunner"]
+
+
+class EnvRunner:
+    """Trains an algorithm on an id, an instance, a function or a vector environment.
+
+    With `out`, a runner continues the run that it finds there. Every count is in environment
+    steps. docs/training.md describes the keywords.
+    """
+
+    @checked
+    def __init__(
+        self,
+        agent: Algorithm,
+        env: Any,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        seed: Seed | None = None,
+        num_envs: Count | None = None,
+        warmup_steps: Natural | None = None,
+        update_every: Count | None = None,
+        updates: Natural = 1,
+        checkpoint_every: Count | None = 10_000,
+        keep: Count | None = 3,
+        eval_every: Count | None = None,
+        eval_episodes: Count = 10,
+        eval_env: Any = None,
+        log_every: Count = 1_000,
+        schedule_steps: Count | None = None,
+        compile: bool | Literal["auto"] | None = None,
+        progress: bool = True,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        if out is not None and "://" in os.fspath(out):
+            raise ConfigError(f"out is a local directory, not {out}. Only model_dir can be a URL.")
+        if eval_env is not None and eval_every is None:
+            raise ConfigError("eval_env has no use without eval_every.")
+        if warmup_steps is None:
+            warmup_steps = 0 if agent.on_policy else agent.batch_size
+        if update_every is None:
+            update_every = 2_048 if agent.on_policy else 1
+        if agent.on_policy and updates > 1:
+            raise ConfigError(
+                f"updates: {type(agent).__name__} uses up its rollout in one update. For more "
+                "passes over it, set the algorithm's epochs."
+            )
+        self.agent = agent
+        self._owned = ExitStack()
+        with self._owned, rng.fenced():  # on an error, close what was opened
+            envs = _open(env, num_envs, self._owned)
+            agent.set_spaces(envs.observation_space, envs.action_space)
+            if eval_every is not None:
+                source = _evaluation_source(env) if eval_env is None else eval_env
+                self._eval_envs = open_envs(source, eval_episodes, self._owned)
+            self._owned = self._owned.pop_all()
+        self._eval_episodes = eval_episodes
+        mode = agent.compile if compile is None else compile
+        plan = Plan(
+            seed, warmup_steps, update_every, updates, log_every, eval_every, schedule_steps, mode
+        )
+        self._collection = Collection(agent, envs, plan)
+
+        def missing(kind: type) -> bool:
+            serving = EventDispatcher()._serving(callbacks)
+            return not any(isinstance(callback, kind) for callback in serving)
+
+        stock: list[Callback] = []
+        if eval_every is not None:
+            stock.append(EvaluationCallback(self._evaluate, eval_every))
+        if out is not None:
+            name = describe(env)
+            train = vars(plan) | {"num_envs": envs.count, "eval_episodes": eval_episodes}
+            train |= {"checkpoint_every": checkpoint_every, "keep": keep, "out": out}
+            self._record = ConfigCallback(agent, name, train | {"eval_env": describe(eval_env)})
+            stock.append(self._record)
+            if missing(MetricsCallback):
+                stock.append(MetricsCallback())
+            if missing(CheckpointCallback):
+                metric = None if eval_every is None else "eval_return"
+                stock.append(CheckpointCallback(checkpoint_every, keep=keep, metric=metric))
+            task = name.get("id") if isinstance(name, Mapping) else name
+            stock.append(CurveCallback(type(agent).__name__ + (f" on {task}" if task else "")))
+        if progress and missing(ProgressCallback):
+            stock.append(ProgressCallback(["return", "eval_return"]))
+        directory = None if out is None else Path(out).expanduser()
+        self._engine = Engine(agent, self._collection, directory, [*callbacks, *stock])
+        self.state.model = next(iter(agent.top_models), None)
+        self.state.optimizer = next(iter(agent.optimizers), None)
+
+    @property
+    def state(self) -> State:
+        return self._engine.state
+
+    @checked
+    def fit(self, max_steps: Count) -> State:
+        """Train until `max_steps` steps have been taken in all. Returns the state."""
+        self._engine.fit(max_steps)
+        return self.state
+
+    def close(self) -> None:
+        """Close the environments that the runner made."""
+        self._owned.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _evaluate(self, state: State) -> dict[str, float]:
+        # The same episodes every time, so that versions are compared on equal terms.
+        seeds = rng.derive(self._collection.seed, rng.Stream.VALIDATION, self._eval_episodes)
+        returns = play(self.agent, self._eval_envs, seeds, state.fire)
+        return {"eval_return": fmean(returns), "eval_std": pstdev(returns)}
+
+
+def _open(env: Any, count: int | None, owned: ExitStack) -> Environments:
+    if isinstance(env, VectorEnv | gymnasium.Env):
+        envs = Vectorized(env) if isinstance(env, VectorEnv) else EnvList([env])
+        if count not in (None, envs.count):
+            raise ConfigError(
+                f"num_envs is {count}, but env is an instance that holds {envs.count}. "
+                "Pass an id or a function, so that more can be made."
+            )
+        return envs
+    make = factory(env)
+    made = [owned.enter_context(make()) for _ in range(count or 1)]
+    if len(set(map(id, made))) < len(made):
+        raise ConfigError("the env function must make a new environment at each call.")
+    return EnvList(made)
+
+
+def _evaluation_source(env: Any) -> Any:
+    """Evaluation never uses the training environments, which are in the middle of episodes."""
+    if isinstance(env, VectorEnv):
+        raise ConfigError("with a vector environment, eval_every needs eval_env, such as an id.")
+    if not isinstance(env, gymnasium.Env):
+        return env
+    try:
+        return copy.deepcopy(env)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise ConfigError(
+            f"env cannot be copied for evaluation ({error}). Pass eval_env."
+        ) from error
