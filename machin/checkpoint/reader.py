@@ -72,11 +72,18 @@ def parse_version(version: Any) -> Label | None:
 def read(storage: Storage, request: Request, label: Label | None) -> Loaded | None:
     """Read one version, or the newest intact one. None if the directory holds no save at all."""
     with reporting(f"{storage} cannot be read"):
+        previous = None
         for _ in range(_ATTEMPTS):
+            reader = _Reader(storage, request)
             try:
-                return _Reader(storage, request).read(label)
+                return reader.read(label)
             except _Changed:
                 continue
+            except CheckpointError as error:
+                # What is missing may only have been replaced, between the listing and now.
+                if str(error) == previous or not reader.outdated():
+                    raise
+                previous = str(error)
     raise CheckpointError(f"{storage} changed during each of {_ATTEMPTS} attempts to read it.")
 
 
@@ -122,11 +129,16 @@ class _Reader:
                 distrust_chunks(self.storage)
                 state = "unreadable" if isinstance(error, mf.NewerFormat) else "damaged"
                 skipped.append(f"version {label} of {self.subject} is {state} ({error}).")
-        if self.catalog.changed() or Catalog(self.storage).labels != self.catalog.labels:
+        if self.outdated():
             raise _Changed
         if skipped:
             raise CheckpointError(f"{' '.join(skipped[:3])} Intact versions: {self._intact()}.")
         raise CheckpointError(self._describe_absence(wanted))
+
+    def outdated(self) -> bool:
+        """Whether the directory lists other versions now. A save adds before it deletes."""
+        now = _Reader(self.storage, self.request)
+        return (now.labels, now.catalog.labels) != (self.labels, self.catalog.labels)
 
     def _newest_first(self) -> Iterator[Label]:
         def committed(label: Label) -> float:

@@ -75,7 +75,8 @@ def read_weights(file: IO[bytes], name: str, model: Any, trust_pickle: bool) -> 
                 content = _unpickle(file, name)
                 break
             else:
-                needs = f"it needs {path}, which is no part of the model" if path else "bad pickle"
+                needs = f"it needs {path}, which is no part of the model"
+                needs = needs if path else "it is damaged, or a module pickled before torch 1.6"
                 raise CheckpointError(
                     f"{name} is not a plain state dict ({needs}). If you trust the file as you "
                     "would a script, pass trust_pickle=True."

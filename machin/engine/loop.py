@@ -131,6 +131,8 @@ class Engine:
         # Metrics describe a version only if it is the one that they were measured on.
         metrics = {} if state.batch else numbers(state.metrics)
         directory = state.out / CHECKPOINTS
+        with reporting(f"{directory} cannot be created"):
+            directory.mkdir(exist_ok=True)
         options = {"extra": {"engine": extra}, "metrics": metrics, "blocking": blocking}
         with rng.fenced(), framework._saving_with(**options) as saving:
             framework.save(str(directory), None, state.step)

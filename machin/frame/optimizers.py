@@ -127,9 +127,10 @@ class LearningRate:
 def eager_step(
     optimizer: optim.Optimizer, loss: Tensor, backward: Callable[..., Any], max_norm: float
 ) -> None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    for parameter in parameters:
+    owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in owned:
         parameter.grad = None
+    parameters = [parameter for parameter in owned if parameter.requires_grad]
     if backward is torch.autograd.backward:
         backward(loss, inputs=parameters)  # spares the gradients of other models in the graph
     else:

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.core
+	$(BIN)/machin train --algo ppo --env CartPole-v1 --out runs/demo
+	$(BIN)/machin eval runs/demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.core $(VENV)/peers/.installed
+	$(BIN)/python benchmarks/speed.py --peers $(VENV)/peers/bin/python
+
+# torch comes first and alone, so that no other package chooses its build.
+$(VENV)/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) torch==2.13.0
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(VENV)/peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(VENV)/peers
+	$(VENV)/peers/bin/python -m pip install --quiet torch==2.13.0
+	$(VENV)/peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
+	touch $@

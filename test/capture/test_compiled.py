@@ -1,0 +1,53 @@
+"""With the real compiler. Each graph takes seconds to compile, so the rest interpret theirs."""
+
+import pytest
+import torch
+from torch import nn
+
+import machin
+from machin import DQN
+from test.helpers import fill, make, mlp, python, weights
+
+BUILDERS = {
+    "dqn": lambda **options: make("dqn", normalize_state=True, normalize_reward=True, **options),
+    "ppo": lambda **options: make("ppo", epochs=1, entropy_bonus=0.01, **options),
+    "sac": lambda **options: make("sac", **options),
+    "dropout and batch norm": lambda **options: DQN(
+        mlp(4, 2, nn.BatchNorm1d(16), nn.Dropout(0.3)), None, torch.optim.SGD, **options
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_compiled_and_eager_agree_over_twenty_steps(name):
+    results = []
+    for compile in (False, True):
+        machin.seed(0)
+        agent = BUILDERS[name](
+            compile=compile,
+            gradient_max=0.5,
+            lr_scheduler=torch.optim.lr_scheduler.ExponentialLR,
+            lr_scheduler_args=[[0.9]] * {"ppo": 2, "sac": 4}.get(name, 1),
+        )
+        start, trail = weights(agent), []
+        for _ in range(20):
+            trail.append(torch.tensor(fill(agent, 16).update()).flatten())
+            trail.append(agent.policy({"state": torch.randn(3, 4)}, True)["action"].flatten())
+            agent.update_lr_scheduler()
+        results.append((weights(agent), torch.cat(trail), torch.get_rng_state()))
+    assert agent._learning._graphs
+    assert (agent._learning.fallback, agent._acting.fallback) == (None, None)
+    assert (results[0][0][: len(start)] - start).abs().max() > 1e-3
+    torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
+
+
+def test_without_a_compiler_training_goes_on_with_one_line(tmp_path):
+    code = (
+        "import os, sys\n"
+        "os.environ.update(CXX='/nonexistent', TORCHINDUCTOR_CACHE_DIR=sys.argv[1])\n"
+        "from test.helpers import fill, make\n"
+        "agent = fill(make('dqn', compile=True))\n"
+        "assert agent.update() > 0 and agent.update() > 0"
+    )
+    lines = python("-c", code, tmp_path).stderr.splitlines()
+    assert lines[1:] == ["machin: DQN's update runs eagerly, because no C++ compiler was found."]

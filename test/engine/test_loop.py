@@ -1,0 +1,156 @@
+import math
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from machin import DQN, CheckpointError, EnvRunner, TrainingError
+from machin.checkpoint import list_versions
+from machin.engine import (
+    Callback,
+    CheckpointCallback,
+    Events,
+    TensorboardCallback,
+    on,
+)
+from test.helpers import limited, make, metrics_of, mlp, same_weights, weights
+
+
+def runner(agent=None, **options):
+    agent = agent or make("dqn", inputs=1, batch_size=2)
+    return EnvRunner(agent, limited, **({"progress": False, "seed": 0} | options))
+
+
+def versions(run):
+    return [info.version for info in list_versions(run / "checkpoints")]
+
+
+def test_order_of_events():
+    seen = []
+    for event in Events:
+        on(event, name=event.name)(lambda state, name: seen.append(name))
+    EnvRunner(make("dqn", inputs=1), lambda: limited(1), eval_every=1, eval_episodes=1).fit(1)
+    expected = """FIT_BEGIN TRAIN_EPOCH_BEGIN TRAIN_BATCH_BEGIN EPISODE_BEGIN EPISODE_END
+        TRAIN_BATCH_END TRAIN_EPOCH_END VALID_EPOCH_BEGIN VALID_BATCH_BEGIN VALID_BATCH_END
+        VALID_EPOCH_END EPOCH_END SAVE_POINT FIT_END CLEANUP"""
+    assert seen == expected.split()
+
+
+def test_callback_adds_a_metric_and_stops_the_run(tmp_path):
+    @on(Events.TRAIN_BATCH_END)
+    def stop(state):
+        state.metrics["mine"] = torch.tensor(state.step * 2)
+        if state.step == 5:
+            state.stop()
+
+    assert runner(out=tmp_path).fit(100).step == 5
+    assert [(row["step"], row["mine"]) for row in metrics_of(tmp_path)] == [(5, 10)]
+    assert versions(tmp_path) == [5]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_retention_keeps_the_last_and_the_best_across_a_resume(tmp_path, background):
+    @on(Events.TRAIN_EPOCH_END)
+    def score(state):
+        state.metrics["error"] = abs(state.step - 6)
+
+    for steps in (10, 20):
+        saving = CheckpointCallback(5, keep=2, metric="error", mode="min", background=background)
+        runner(out=tmp_path, log_every=3, callbacks=[saving]).fit(steps)
+    assert versions(tmp_path) == [6, 15, 20]
+
+
+@pytest.mark.parametrize("poison", ["reward", "weights"])
+def test_nan_stops_the_run_with_its_step_and_replaces_no_checkpoint(tmp_path, poison):
+    @on(Events.TRAIN_BATCH_END)
+    def spoil(state):
+        if poison == "reward" and state.step == 13:
+            state.framework.replay_buffer._columns["reward",].fill_(math.nan)
+        if poison == "weights" and state.step == 15:
+            state.model[0].weight.data.fill_(math.nan)
+
+    step = 14 if poison == "reward" else 15
+    with pytest.raises(TrainingError, match=f"stopped at step {step}: .* Version 10 is intact"):
+        runner(out=tmp_path, checkpoint_every=5, keep=1).fit(30)
+    agent = make("dqn", inputs=1)
+    assert versions(tmp_path) == [agent.load(tmp_path / "checkpoints").version] == [10]
+    assert weights(agent).isfinite().all()
+
+
+def test_second_runner_in_the_same_directory_is_refused(tmp_path):
+    class Intruder(Callback):
+        def on_fit_begin(self, state):
+            runner(out=tmp_path).fit(1)
+
+    with pytest.raises(CheckpointError, match="another process is training"):
+        runner(out=tmp_path, callbacks=[Intruder()]).fit(1)
+
+
+class Renaming(DQN):
+    def save(self, model_dir, network_map=None, version=0):
+        super().save(model_dir, {"qnet": "q", "qnet_target": "t"}, version)
+
+    def load(self, model_dir, network_map=None, version=-1):
+        super().load(model_dir, {"qnet": "q", "qnet_target": "t"}, version)
+        self.qnet.load_state_dict(self.qnet_target.state_dict())
+
+
+class OwnFiles(DQN):
+    def save(self, model_dir, network_map=None, version=0):
+        torch.save(self.qnet.state_dict(), f"{model_dir}/qnet_{version}.pt")
+
+    def load(self, model_dir, network_map=None, version=-1):
+        self.qnet.load_state_dict(torch.load(f"{model_dir}/qnet_{version}.pt"))
+
+
+@pytest.mark.parametrize("cls", [Renaming, OwnFiles])
+def test_engine_resumes_through_overrides_with_three_arguments(tmp_path, cls):
+    agents = []
+    for out, stops in (("whole", [20]), ("parts", [10, 20])):
+        for steps in stops:
+            torch.manual_seed(0)
+            agent = cls(mlp(1, 2), batch_size=2)
+            runner(agent, out=tmp_path / out).fit(steps)
+        agents.append(agent)
+    assert same_weights(*agents)
+
+
+def test_callback_state_is_resumed(tmp_path):
+    class Counter(Callback):
+        count = 0
+
+        def on_episode_end(self, state):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    for steps in (7, 12):
+        runner(out=tmp_path, callbacks=[counter := Counter()]).fit(steps)
+    assert counter.count == 4
+
+
+def test_tensorboard_log_is_read_by_its_own_reader(tmp_path):
+    TensorboardCallback()
+
+    @on(Events.TRAIN_EPOCH_BEGIN, deps=["TensorboardCallback.on_train_epoch_begin"])
+    def mine(state):
+        state.writer.add_scalar("mine", 7, state.step + 1)
+
+    runner(out=tmp_path, log_every=6).fit(12)
+    log = EventAccumulator(str(tmp_path)).Reload()
+    assert [(event.step, event.value) for event in log.Scalars("return")] == [(6, 3), (12, 3)]
+    assert [event.value for event in log.Scalars("mine")] == [7, 7]
+
+
+@pytest.mark.parametrize("terminal", ["0", "1"])
+def test_progress_shows_the_return_and_the_speed(terminal, monkeypatch, capsys, caplog):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    runner(progress=True).fit(6)
+    captured = capsys.readouterr()
+    shown = captured.err if terminal == "1" else caplog.text
+    assert "6/6  return 3" in shown
+    assert "steps/s" in shown

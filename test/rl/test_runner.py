@@ -1,0 +1,187 @@
+from statistics import fmean
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from torch import nn
+
+import machin
+from machin import DQN, PPO, SAC, Algorithm, ConfigError, EnvRunner
+from machin.frame import call
+from machin.rl import evaluate
+from test.helpers import Counting, limited, make, metrics_of, same_weights
+
+
+def stored(agent):
+    batch = agent.replay_buffer.gather(agent.replay_buffer.all_rows())
+    fields = (
+        batch.env,
+        batch.state["state"],
+        batch.next_state["state"],
+        batch.terminal,
+        batch.truncated,
+    )
+    return torch.cat([field.long() for field in fields], 1).tolist()
+
+
+SOURCES = {
+    "instance": lambda makers: makers[0](),
+    "function": lambda makers: makers[0],
+    **{m.name: lambda makers, m=m: SyncVectorEnv(makers, autoreset_mode=m) for m in AutoresetMode},
+    "subprocess": lambda makers: AsyncVectorEnv(makers),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("length", [None, 3], ids=["truncated", "both"])
+def test_two_episodes_of_three_steps_are_six_transitions(source, length):
+    agent = make("dqn", inputs=1)
+    state = EnvRunner(agent, SOURCES[source]([lambda: limited(3, length)]), progress=False).fit(6)
+    episode = [[0, 0, 1, 0, 0], [0, 1, 2, 0, 0], [0, 2, 3, int(length == 3), 1]]
+    assert stored(agent) == episode * 2
+    assert state.metrics == {"episodes": 2, "return": 3, "length": 3}
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_environments_that_end_at_different_times_keep_their_own_rows(mode):
+    agent = make("dqn", inputs=1)
+    env = SyncVectorEnv([lambda: limited(2), lambda: limited(9, 3)], autoreset_mode=mode)
+    EnvRunner(agent, env, progress=False).fit(12)
+    rows = [[row[1:] for row in stored(agent) if row[0] == i] for i in (0, 1)]
+    assert rows[0][:4] == [[0, 1, 0, 0], [1, 2, 0, 1]] * 2
+    assert rows[1][:6] == [[0, 1, 0, 0], [1, 2, 0, 0], [2, 3, 1, 0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "updates"),
+    [
+        ({"warmup_steps": 10}, 15),
+        ({"warmup_steps": 0, "update_every": 6, "updates": 2}, 8),
+        ({"warmup_steps": 0, "num_envs": 4}, 24),
+    ],
+)
+def test_updates_follow_environment_steps(options, updates):
+    agent = make("dqn", inputs=1, epsilon_decay=0.5)
+    EnvRunner(agent, limited, progress=False, **options).fit(24)
+    assert (agent.update_count, agent.epsilon) == (updates, 0.5**24)
+
+
+def test_second_fit_goes_on_and_schedules_keep_their_horizon():
+    agent = make("dqn", inputs=1, schedules={"epsilon": {"end": 0}})
+    runner = EnvRunner(agent, limited, schedule_steps=40, progress=False)
+    assert (runner.fit(10).step, agent.epsilon) == (10, 0.75)
+    assert (runner.fit(20).step, agent.epsilon) == (20, 0.5)
+    assert runner.fit(5).step == 20
+
+
+def test_evaluating_logging_and_saving_do_not_change_training(tmp_path):
+    agents = []
+    for options in ({}, {"out": tmp_path, "eval_every": 30, "checkpoint_every": 20}):
+        machin.seed(0)
+        agents.append(make("ppo"))
+        EnvRunner(agents[-1], "CartPole-v1", seed=0, update_every=32, **options).fit(100)
+    assert same_weights(*agents)
+    assert [row["step"] for row in metrics_of(tmp_path) if "eval_return" in row] == [
+        30,
+        60,
+        90,
+        100,
+    ]
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+class Guess(gymnasium.Env):
+    """One step. The best action is the hint: as an index from 5, or as a number plus 3."""
+
+    observation_space = spaces.Dict(hint=spaces.Box(0, 1, (1,)), noise=spaces.Discrete(2))
+
+    def __init__(self, continuous):
+        self.action_space = spaces.Box(2, 5, (1,)) if continuous else spaces.Discrete(2, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.hint, noise = self.np_random.integers(2, size=2)
+        self.observation = {"hint": np.array([self.hint], np.float32), "noise": noise}
+        return self.observation, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        offset = 3 if isinstance(self.action_space, spaces.Box) else 5
+        return self.observation, -abs(np.ravel(action)[0] - offset - self.hint), True, False, {}
+
+
+gymnasium.register("Guess-v0", Guess, disable_env_checker=True)
+
+
+@pytest.mark.parametrize(
+    ("cls", "continuous", "settings", "options"),
+    [
+        (DQN, False, {"learning_rate": 0.01}, {}),
+        (PPO, False, {"epochs": 4, "actor_learning_rate": 0.01}, {"update_every": 64}),
+        (PPO, True, {"epochs": 8, "actor_learning_rate": 0.01}, {"update_every": 64}),
+        (SAC, True, {"actor_learning_rate": 0.01, "initial_entropy_alpha": 0.01}, {}),
+    ],
+)
+def test_algorithm_finds_the_known_optimum(cls, continuous, settings, options):
+    env = {"id": "Guess-v0", "kwargs": {"continuous": continuous}}
+    settings = settings | {"batch_size": 64, "model_kwargs": [{"hidden": [32]}]}
+    agent = cls.init_from_config({"env": env, "frame_config": settings})
+    steps = 3000 if cls is PPO and continuous else 500
+    EnvRunner(agent, env, seed=0, progress=False, **options).fit(steps)
+    assert fmean(evaluate(agent, env, 40)) > (-0.15 if continuous else -0.01)
+
+
+class Imitation(Algorithm):
+    """Written with the public members alone."""
+
+    _is_top = _is_restorable = ["net"]
+
+    def __init__(self, net: nn.Module, *, learning_rate: float = 0.1, **options):
+        super().__init__(**options)
+        self.net = net
+        self.net_optim = self.add_optimizer(net, learning_rate)
+
+    def policy(self, state, explore):
+        return {"action": call(self.net, state).argmax(1), "label": state["state"] + 1}
+
+    def train_step(self, batch):
+        loss = self.criterion(call(self.net, batch.state)[:, :1], batch.label)
+        self.optimize(loss, self.net_optim)
+        return {"error": loss}
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_new_algorithm_runs_from_a_config_with_fields_of_its_own(compile, graphs, tmp_path):
+    settings = {"models": [nn.Linear], "model_args": [[1, 2]], "batch_size": 8}
+    agent = Imitation.init_from_config({"frame_config": settings})
+    EnvRunner(agent, limited, out=tmp_path, log_every=50, compile=compile).fit(200)
+    assert metrics_of(tmp_path)[-1]["error"] < 1e-3
+    assert len(graphs) == 2 * compile
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("Pendulum-v1", {}, "DQN needs a Discrete action space"),
+        ("CartPole-v7", {}, "CartPole-v"),
+        ("CartPole-v1", {"num_env": 2}, "Did you mean num_envs"),
+        ("CartPole-v1", {"num_envs": 0}, "greater than or equal to 1"),
+        (Counting(), {"num_envs": 2}, "env is an instance"),
+        (SyncVectorEnv([Counting]), {"eval_every": 5}, "needs eval_env"),
+        ("Blackjack-v1", {}, "FlattenObservation"),
+        ({"id": "CartPole-v1", "wrappers": ["TimeLimt"]}, {}, "Did you mean TimeLimit"),
+        (lambda: 3, {}, "not a gymnasium.Env"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(env, options, message, tmp_path):
+    with pytest.raises(ConfigError, match=message):
+        EnvRunner(make("dqn"), env, out=tmp_path / "run", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_network_with_the_wrong_number_of_actions_is_named():
+    with pytest.raises(ConfigError, match=r"shape \[1, 2\], but returns .*\[1, 3\]"):
+        EnvRunner(DQN(nn.Linear(4, 3)), "CartPole-v1").fit(1)

@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+from machin import DQN
+from machin.rl import runs
+from machin.testing import check_framework
+from test.helpers import Pair, mlp
+
+
+@pytest.mark.parametrize("name", runs.shipped())
+def test_every_shipped_algorithm_passes(name):
+    settings = {"batch_size": 8, "normalize_state": True, "normalize_reward": True}
+    settings |= {"target_entropy": "auto"} if name == "SAC" else {}
+    config = {"env": "Pendulum-v1" if name == "SAC" else "CartPole-v1", "frame_config": settings}
+    assert check_framework(runs.shipped()[name], config=config, steps=1) is None
+
+
+class Forgets(Pair):
+    _is_stateful = []
+
+
+class Hides(Pair):
+    def train(self):
+        self.actor.seen = getattr(self.actor, "seen", 0) + 1
+        super().train()
+
+
+class Draws(Pair):
+    def __init__(self):
+        super().__init__()
+        self.projection = torch.randn(2)
+
+
+class Undeclared(Pair):
+    optimizers = []
+
+
+class Misspelt(Pair):
+    _is_restorable = ["actor", "critc"]
+
+
+class Bypasses(Pair):
+    backward_function = staticmethod(torch.Tensor.backward)
+
+
+class Outside(Pair):
+    calls = 0
+
+    def train(self):
+        Outside.calls += 1
+        self.optimizer.param_groups[0]["lr"] = 1 / Outside.calls
+        super().train()
+
+
+@pytest.mark.parametrize(
+    ("cls", "message"),
+    [
+        (Forgets, 'training changes "count", but nothing saves it'),
+        (Hides, 'training changes "actor.seen"'),
+        (Draws, 'the constructor draws "projection"'),
+        (Undeclared, 'does not save "optimizer"'),
+        (Misspelt, 'declares "critc" .* Did you mean critic'),
+        (Bypasses, "3 of 3 backward passes bypass"),
+        (Outside, "a resumed run differs"),
+    ],
+)
+def test_fault_is_named(cls, message):
+    with pytest.raises(AssertionError, match=message) as failure:
+        check_framework(cls, cls.train)
+    assert str(failure.value).count("\n- ") == 1
+
+
+def test_ignored_attribute_passes():
+    assert check_framework(Forgets, Forgets.train, ignore=["count"]) is None
+
+
+def test_variant_that_keeps_a_trace_is_named():
+    class Tracing(DQN):
+        trace = 0.0
+
+        def update(self):
+            self.trace = 0.9 * self.trace + super().update()
+
+    with pytest.raises(AssertionError, match='training changes "trace"'):
+        check_framework(lambda: Tracing(mlp(4, 2)), env="CartPole-v1", steps=1)
+
+
+def test_factories_that_change_their_argument_are_named():
+    class Careless(Pair):
+        @classmethod
+        def generate_config(cls, config):
+            config.update(frame="Careless", frame_config={"width": 3})
+            return config
+
+        @classmethod
+        def init_from_config(cls, config, model_device="cpu"):
+            return cls(config.pop("frame_config", {}).get("width", 3))
+
+    with pytest.raises(
+        AssertionError, match="(?s)generate_config changes.*init_from_config changes"
+    ):
+        check_framework(Careless, Careless.train, config={})
