@@ -28,7 +28,7 @@ def graphs(monkeypatch):
 
     def interpret(graph, inputs):
         made.append(graph)
-        return torch.no_grad()(graph)
+        return torch.no_grad()(lambda tensors: graph(*tensors))
 
     monkeypatch.setattr(captured, "compile_graph", interpret)
     return made

@@ -27,7 +27,7 @@ class _Graph:
     def __call__(self, arguments: list[Tensor]) -> Any:
         for array, read in self._variables:
             array[()] = read()
-        return self._pack(self._run(*arguments, *self._state))
+        return self._pack(self._run(arguments + self._state))
 
 
 class Captured:
@@ -57,7 +57,7 @@ class Captured:
             graphs = self._graphs.setdefault(
                 (*shapes, static, torch.is_autocast_enabled("cpu")), []
             )
-            arguments = [tensor.contiguous() for tensor in tensors.values()]
+            arguments = list(map(Tensor.contiguous, tensors.values()))
             for graph in graphs:
                 if graph.guard.change() is None:
                     return graph(arguments)
@@ -104,7 +104,6 @@ class Captured:
                 return _Graph(traced, list(tensors.values()))
             except (Uncapturable, Exception) as error:
                 logger.debug("%s keeps a float constant: %s", self._name, _reason(error))
-        logger.info("compiling %s%s.", self._name, " again" if stale else "")
         traced = trace(self._function, owner, tensors, static, variables)
         return _Graph(traced, list(tensors.values()))
 

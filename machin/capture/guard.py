@@ -6,9 +6,10 @@ from itertools import repeat
 from typing import Any
 
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch.utils.hooks import RemovableHandle
 
 ABSENT = object()
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def same(old: Any, new: Any) -> bool:
@@ -33,8 +34,9 @@ class Guard:
         self._sized: list[Sized] = []
         self._lengths: list[int] = []
         self._tensors: list[Tensor] = []
-        self._addresses: list[int] = []
-        self._trainable: list[bool] = []
+        self._layouts: Any = None
+        self._hooks: list[Sized] = []
+        self._hook_id = RemovableHandle.next_id
         self._probes: list[tuple[Callable[[], Any], Any, str]] = []
 
     def entry(self, mapping: dict[Any, Any], key: Any, name: str) -> None:
@@ -47,11 +49,13 @@ class Guard:
         self._sized.append(container)
         self._lengths.append(len(container))
 
-    def tensor(self, tensor: Tensor) -> None:
-        """`module.to(...)` keeps each parameter object but gives it other memory."""
-        self._tensors.append(tensor)
-        self._addresses.append(tensor.data_ptr())
-        self._trainable.append(tensor.requires_grad)
+    def no_hooks(self, hooks: Sized) -> None:
+        self._hooks.append(hooks)
+
+    def tensors(self, tensors: list[Tensor]) -> None:
+        """`module.to(...)` keeps each parameter object, but changes its type or device."""
+        self._tensors = tensors
+        self._layouts = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def probe(self, read: Callable[[], Any], name: str) -> None:
         self._probes.append((read, read(), name))
@@ -65,12 +69,13 @@ class Guard:
                     return self._names[i]
                 self._values[i] = value
         if list(map(len, self._sized)) != self._lengths:
-            return "the number of layers, hooks or entries of a container"
-        if (
-            list(map(Tensor.data_ptr, self._tensors)) != self._addresses
-            or list(map(_requires_grad, self._tensors)) != self._trainable
-        ):
-            return "a tensor's memory or requires_grad"
+            return "the number of layers or entries of a container"
+        if self._hook_id != RemovableHandle.next_id:  # somewhere, a hook has been registered
+            if any(self._hooks):
+                return "a hook"
+            self._hook_id = RemovableHandle.next_id
+        if not self._layouts.check(*self._tensors):
+            return "a tensor's type, shape or requires_grad"
         for read, value, name in self._probes:
             if not same(value, read()):
                 return name

@@ -53,6 +53,16 @@ class _Group:
         return state[key]
 
 
+class _ParameterHooks:
+    """A parameter's hook tables do not exist before its first hook."""
+
+    def __init__(self, param: Tensor) -> None:
+        self._param = param
+
+    def __len__(self) -> int:
+        return len(self._param._backward_hooks or self._param._post_accumulate_grad_hooks or ())
+
+
 def _adam(group: _Group, param: Tensor, grad: Tensor) -> None:
     lr, beta1, beta2 = group.variable("lr"), group.variable("betas"), float(group["betas"][1])
     step = group.state(param, "step").add_(1).double()
@@ -66,8 +76,9 @@ def _adam(group: _Group, param: Tensor, grad: Tensor) -> None:
     if group["amsgrad"]:
         highest = group.state(param, "max_exp_avg_sq")
         square = highest.copy_(torch.maximum(highest, square))
-    scale = square.sqrt() / (1 - beta2**step).sqrt() + group["eps"]
-    param.sub_(mean / scale * (lr / (1 - beta1**step)))
+    # Stacked, so that the compiler works both out once instead of once per element.
+    rate, correction = torch.stack([lr / (1 - beta1**step), (1 - beta2**step).rsqrt()])
+    param.sub_(mean * rate / (square.sqrt() * correction + group["eps"]))
 
 
 def _sgd(group: _Group, param: Tensor, grad: Tensor) -> None:
@@ -114,15 +125,16 @@ def traced_step(watch: Watch, optimizer: optim.Optimizer, loss: Tensor, max_norm
         for hooks in (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks):
             if hooks:
                 raise Uncapturable(f"the optimizer {name} has hooks")
-            watch.guard.length(hooks)
+            watch.guard.no_hooks(hooks)
         for key in ("state", "param_groups"):
             watch.guard.entry(vars(optimizer), key, f"the optimizer's {key}")
         watch.guard.length(optimizer.param_groups)
         groups = [_Group(watch, optimizer, group) for group in optimizer.param_groups]
         pairs = [(group, p) for group in groups for p in group.params if p.requires_grad]
         for _, param in pairs:
-            if param._backward_hooks or param._post_accumulate_grad_hooks or param.is_complex():
+            if _ParameterHooks(param) or param.is_complex():
                 raise Uncapturable("a parameter is complex, or has hooks")
+            watch.guard.no_hooks(_ParameterHooks(param))
         optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers warn otherwise
     grads = torch.autograd.grad(loss, [param for _, param in pairs], allow_unused=True)
     reached = [(*pair, grad) for pair, grad in zip(pairs, grads, strict=True) if grad is not None]

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,11 @@ def _flatten(result: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     return [result], lambda flat: flat[0]
 
 
+def _with_gaps(pack: Callable[[Any], Any], absent: list[bool], flat: Any) -> Any:
+    present = iter(flat)
+    return pack([None if gap else next(present) for gap in absent])
+
+
 def trace(
     function: Callable[..., Any],
     owner: object,
@@ -112,7 +118,7 @@ def trace(
     watch = Watch(variables)
     packs = []
 
-    def flat_function(*values: Tensor) -> list[Tensor | None]:
+    def flat_function(*values: Tensor) -> list[Tensor]:
         before = _host_generators()
         with _RefuseEscapes():
             result = function(owner, dict(zip(tensors, values, strict=True)), *static)
@@ -121,17 +127,17 @@ def trace(
         outputs, pack = _flatten(result)
         if not all(isinstance(output, Tensor | None) for output in outputs):
             raise Uncapturable("it returns something other than tensors")
-        packs.append(pack)
-        return [None if output is None else output.detach().clone() for output in outputs]
+        absent = [output is None for output in outputs]
+        packs.append(partial(_with_gaps, pack, absent) if any(absent) else pack)
+        return [output.detach().clone() for output in outputs if output is not None]
 
     with _trace_settings(), watch.watching(owner):
         record = make_fx(flat_function, tracing_mode="fake", _allow_non_fake_inputs=True)
         # Fresh objects, because one tensor passed twice would become one input.
         mode = _AllFake(allow_non_fake_inputs=True)
-        graph = record(*(mode.from_tensor(tensor.detach()) for tensor in tensors.values()))
+        graph = record(*(mode.from_tensor(tensor.detach().clone()) for tensor in tensors.values()))
     state = _lift(graph)
-    for tensor in state:
-        watch.guard.tensor(tensor)
+    watch.guard.tensors(state)
     return Trace(graph, state, packs[0], watch)
 
 

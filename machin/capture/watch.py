@@ -128,9 +128,11 @@ class Watch:
         for hooks in _MODULE_HOOKS:
             if vars(module)[hooks]:  # a hook would run once, at the trace
                 raise Uncapturable(f"{name} has hooks, or lazy layers")
-            self.guard.length(vars(module)[hooks])
+            self.guard.no_hooks(vars(module)[hooks])
         for part in _MODULE_PARTS:
-            self._follow_container(vars(module)[part], name)
+            # A layer that gains its first part uses it only if it loops over them.
+            if vars(module)[part] or hasattr(type(module), "__len__"):
+                self._follow_container(vars(module)[part], name)
 
     def _follow_container(self, container: Any, where: str) -> None:
         if len(container) > _MAX_ITEMS:
@@ -174,8 +176,11 @@ class Watch:
             try:
                 return self._read(obj, name, get(obj, name))
             except AttributeError:
-                if not isinstance(obj, nn.Module):  # there, __getattr__ finds the layers
+                if not isinstance(obj, nn.Module):
                     self._read(obj, name, None)
+                elif not any(name in vars(obj)[part] for part in _MODULE_PARTS):
+                    for place in (vars(obj), *(vars(obj)[part] for part in _MODULE_PARTS)):
+                        self.guard.entry(place, name, f"{type(obj).__name__}.{name}")
                 raise
 
         def spy_set(obj: Any, name: str, value: Any) -> None:

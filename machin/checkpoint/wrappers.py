@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
 
 def _wrapped_name(module: nn.Module) -> str | None:
     """The name of the child that a wrapper holds, if `module` is a wrapper."""
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return "module"
     return "_orig_mod" if type(module).__name__ == "OptimizedModule" else None
 

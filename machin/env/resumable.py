@@ -12,6 +12,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from machin import rng
 from machin.log import logger
 
+_NUMERIC = (np.ndarray, float, np.generic, int)
+
 
 def layers(env: Any) -> Iterator[Any]:
     """An environment's wrappers from the outside in, and then the environment itself."""
@@ -29,7 +31,7 @@ def saver(env: Any) -> Any:
 def fingerprint(previous: int, *values: Any) -> int:
     """A running digest of observations and rewards."""
     for value in values:
-        if isinstance(value, np.ndarray | np.generic | float | int):
+        if isinstance(value, _NUMERIC):
             previous = xxhash.xxh3_64_intdigest(np.asarray(value).tobytes(), previous)
         elif isinstance(value, Mapping | tuple | list):
             previous = fingerprint(

@@ -1,5 +1,6 @@
 """Between an environment's observations and actions, and batches of tensors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,13 +40,15 @@ def to_actions(action: Tensor, space: Space[Any] | None, rows: int) -> Any:
         scalar = action.numel() == rows and not action.is_floating_point()
         return action.reshape(rows).tolist() if scalar else action.numpy(force=True)
     shape = space.shape or ()
-    if action.numel() != rows * int(np.prod(shape)):
+    if action.numel() != rows * math.prod(shape):
         raise ConfigError(
             f"the policy's actions have shape {list(action.shape)}, which does not fit {rows} "
             f"action(s) of {space}."
         )
     if isinstance(space, spaces.Discrete):
-        indices, count, start = action.reshape(rows).tolist(), int(space.n), int(space.start)
+        indices, count, start = action.tolist(), int(space.n), int(space.start)
+        while isinstance(indices[0], list):
+            indices = [row[0] for row in indices]
         if action.is_floating_point() or min(indices) < 0 or max(indices) >= count:
             raise ConfigError(
                 f"the policy chose {indices}, but {space} needs indices below {count}."

@@ -27,7 +27,7 @@ def _run(agent: Any, state: dict[str, Tensor], body: Callable[..., Any], *option
 
 
 def _checked(state: Any) -> dict[str, Tensor]:
-    if not isinstance(state, dict | Mapping) or not state:
+    if not isinstance(state, (dict, Mapping)) or not state:
         raise not_a_state(state)
     for key, value in state.items():
         if not isinstance(value, Tensor) or value.ndim == 0:

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from machin.arguments import Count, Fraction, Positive, checked, guard_constructor
 from machin.capture import watch
 from machin.capture.captured import Captured
+from machin.capture.eager import eager_step
 from machin.capture.optimizers import traced_step
 from machin.env import spaces as conversion
 from machin.errors import CheckpointError, ConfigError, TrainingError
@@ -23,7 +24,7 @@ from machin.frame import schedules as scheduling
 from machin.frame.base import TorchFramework
 from machin.frame.buffers import Batch, Buffer
 from machin.frame.buffers.batch import as_batch, as_episode
-from machin.frame.optimizers import LearningRate, Optimizers, eager_step
+from machin.frame.optimizers import LearningRate, Optimizers
 from machin.model.features import observation_parts
 from machin.model.greedy import batch_norms
 from machin.model.normalization import RewardNormalizer, StateNormalizer
@@ -193,7 +194,7 @@ class Algorithm(TorchFramework):
         if self._schedules and self._position is None:
             self._saving.warn_once("schedules stand still until advance(progress=...) is called.")
         # A graph has fixed shapes, so a batch of another size runs eagerly.
-        compiled = self.compile and len(rows) == self.batch_size and self._can_capture()
+        compiled = self.compile and rows.shape[0] == self.batch_size and self._can_capture()
         run = self._learning if compiled else _step
         losses = run(self, {"rows": rows}, tuple(skip), update_target)
         self.update_count += 1

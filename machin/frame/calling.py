@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from machin.checkpoint.wrappers import unwrap
 from machin.errors import ConfigError
@@ -31,7 +32,7 @@ def _inputs(forward: Callable[..., Any]) -> Inputs:
 
 def inputs_of(model: nn.Module) -> Inputs:
     model = unwrap(model)
-    if hasattr(model, "original_name"):  # TorchScript keeps its signature in a schema
+    if isinstance(model, ScriptModule):  # it keeps its signature in a schema
         names = tuple(argument.name for argument in model.forward.schema.arguments[1:])  # type: ignore[attr-defined]
         return Inputs(names, (), False, len(names) == 1)
     return _inputs(type(model).forward)
@@ -59,7 +60,7 @@ def call(model: nn.Module, *dicts: Mapping[str, Any]) -> Any:
     """
     given: dict[str, Any] = {}
     for entries in dicts:
-        if not isinstance(entries, dict | Mapping):
+        if not isinstance(entries, (dict, Mapping)):
             raise not_a_state(entries)
         if given and (repeated := given.keys() & entries.keys()):
             raise ConfigError(f"the input {repeated.pop()} is given twice.")
@@ -98,7 +99,7 @@ def first(output: Any) -> Any:
 
 
 def rows_of(state: Mapping[str, Tensor]) -> int:
-    return len(next(iter(state.values())))
+    return next(iter(state.values())).shape[0]
 
 
 def describe(output: Any) -> str:

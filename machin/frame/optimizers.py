@@ -1,6 +1,5 @@
-"""An algorithm's optimizers with their schedulers, and one eager step."""
+"""An algorithm's optimizers with their schedulers."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
@@ -122,19 +121,3 @@ class LearningRate:
     def __set__(self, algorithm: object, rate: float) -> None:
         for group in self._groups(algorithm):
             group["lr"] = rate
-
-
-def eager_step(
-    optimizer: optim.Optimizer, loss: Tensor, backward: Callable[..., Any], max_norm: float
-) -> None:
-    owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for parameter in owned:
-        parameter.grad = None
-    parameters = [parameter for parameter in owned if parameter.requires_grad]
-    if backward is torch.autograd.backward:
-        backward(loss, inputs=parameters)  # spares the gradients of other models in the graph
-    else:
-        backward(loss)
-    if not math.isinf(max_norm):
-        torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=True)
-    optimizer.step()

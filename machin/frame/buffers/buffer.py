@@ -42,6 +42,7 @@ class Buffer:
         self.buffer_size = buffer_size
         self.buffer_device = parse_device(buffer_device)
         self._columns: dict[Key, Tensor] = {}
+        self._arrays: dict[Key, Any] = {}  # the columns' memory
         self._notes: dict[Key, Tensor] = {}
         self._stored = 0  # since the last clear, overwritten ones included
 
@@ -89,6 +90,37 @@ class Buffer:
     def store_batch(self, batch: Mapping[str, Any]) -> None:
         """Store each row of a batch as a transition."""
         flat = _flatten(batch if isinstance(batch, Batch) and "env" in batch else as_batch(batch))
+        if not self._store_plain(flat):
+            self._store_any(flat)
+
+    def _store_plain(self, flat: dict[Key, Tensor]) -> bool:
+        """The usual case through NumPy, whose copies of a few numbers cost a fifth of torch's."""
+        arrays = self._arrays
+        if flat.keys() != arrays.keys():
+            return False
+        start = self._stored % self.buffer_size
+        stop = start + flat["reward",].shape[0]
+        pairs = []
+        for key, value in flat.items():
+            try:
+                source, target = value.numpy(), arrays[key][start:stop]
+            except (TypeError, RuntimeError):  # it is on a GPU, or has a gradient
+                return False
+            if source.shape != target.shape or source.dtype != target.dtype:
+                return False
+            pairs.append((source, target))
+        for source, target in pairs:
+            target[...] = source
+        self._stored += stop - start
+        return True
+
+    def _view_as_arrays(self) -> None:
+        try:
+            self._arrays = {key: column.numpy() for key, column in self._columns.items()}
+        except TypeError:  # a device or a dtype that NumPy lacks
+            self._arrays = {}
+
+    def _store_any(self, flat: dict[Key, Tensor]) -> None:
         if not self._columns:
             self._columns = {key: self._allocate(value) for key, value in flat.items()}
         columns, count = self._columns, len(flat["reward",])
@@ -105,6 +137,7 @@ class Buffer:
                 column = columns[key] = self._widen(column, value.dtype)
             column[rows] = value.detach().to(column)
         self._stored += count
+        self._view_as_arrays()
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self.buffer_size, *like.shape[1:])
@@ -180,6 +213,7 @@ class Buffer:
             columns[key] = column
         self._columns.clear()
         self._columns.update(columns)
+        self._view_as_arrays()
         self._stored = size if moved else state["stored"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -189,7 +223,12 @@ class Buffer:
             name: (c.cpu().flatten().view(torch.uint8).numpy(), c.dtype, c.shape)
             for name, c in state["rows"].items()
         }
-        return vars(self) | {"_columns": {}, "_notes": {}, "_pickled": state | {"rows": rows}}
+        return vars(self) | {
+            "_columns": {},
+            "_arrays": {},
+            "_notes": {},
+            "_pickled": state | {"rows": rows},
+        }
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         state = attributes.pop("_pickled")

@@ -1,0 +1,80 @@
+"""The eager step, with PyTorch's fused kernels called directly.
+
+For a small network, `Optimizer.step` and `clip_grad_norm_` spend far longer in Python than in
+these kernels. The results and the optimizer's state are the same.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import optimizer as torch_optimizer
+
+_GLOBAL_HOOKS = (
+    torch_optimizer._global_optimizer_pre_hooks,
+    torch_optimizer._global_optimizer_post_hooks,
+)
+_ONE = torch.ones((), device="cpu")
+
+
+def eager_step(
+    optimizer: optim.Optimizer, loss: Tensor, backward: Callable[..., Any], max_norm: float
+) -> None:
+    """Backward, clipping and step."""
+    owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in owned:
+        parameter.grad = None
+    if backward is torch.autograd.backward:
+        # Naming the inputs spares the gradients of other models in the graph.
+        backward(loss, inputs=[parameter for parameter in owned if parameter.requires_grad])
+    else:
+        backward(loss)
+    grads = [parameter.grad for parameter in owned]
+    uniform = all(g is not None and g.is_cpu and g.dtype is torch.float32 for g in grads)
+    if not math.isinf(max_norm):
+        if uniform:
+            _clip(grads, max_norm)
+        else:
+            torch.nn.utils.clip_grad_norm_(owned, max_norm)
+    if not (uniform and _fused_adam(optimizer, owned, grads)):
+        optimizer.step()
+
+
+def _clip(grads: Any, max_norm: float) -> None:
+    norm = math.hypot(*map(Tensor.item, torch._foreach_norm(grads)))
+    if not norm + 1e-6 <= max_norm:  # a norm that is NaN spreads, as in clip_grad_norm_
+        torch._foreach_mul_(grads, torch.scalar_tensor(max_norm / (norm + 1e-6)))
+
+
+def _fused_adam(optimizer: Any, parameters: list[Any], grads: list[Any]) -> bool:
+    """Take a step of plain fused Adam or AdamW. False if the optimizer has to do it itself."""
+    group, *others = optimizer.param_groups
+    if type(optimizer) not in (optim.Adam, optim.AdamW) or others or not group["fused"]:
+        return False
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    states = list(map(optimizer.state.get, parameters))
+    if group["amsgrad"] or any(hooks) or any(_GLOBAL_HOOKS) or not all(states):
+        return False
+    steps = [state["step"] for state in states]
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    with torch.no_grad():
+        torch._foreach_add_(steps, _ONE, alpha=1.0)
+        kernel(
+            parameters,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )
+    optimizer._opt_called = True  # schedulers warn otherwise
+    return True

@@ -1,0 +1,170 @@
+// Small float32 matrix products for the C++ that TorchInductor generates.
+//
+// A product of a few microseconds costs several times that on its way through PyTorch's
+// dispatcher and the BLAS library. The macros at the end put this kernel in front of both. It is
+// chosen by shape alone, never by timing, so that runs stay repeatable.
+// MACHIN_MAX_PRODUCT is the largest rows * columns * depth that it takes.
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace machin {
+
+using Vec = at::vec::Vectorized<float>;
+constexpr int64_t LANES = Vec::size();
+// The sums of one tile fill three quarters of the vector registers.
+constexpr int TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2;
+constexpr int64_t PANEL = TILE_VECTORS * LANES;
+
+struct Matrix {
+  float* data = nullptr;
+  int64_t rows = 1, columns = 1, row_step = 0, column_step = 0;
+
+  float* at(int64_t row, int64_t column) const {
+    return data + row * row_step + column * column_step;
+  }
+
+  // False unless the tensor is float32. A vector is read as one row, repeated.
+  bool read(AtenTensorHandle tensor) {
+    int32_t type;
+    int64_t rank, *sizes, *strides;
+    aoti_torch_get_dtype(tensor, &type);
+    aoti_torch_get_dim(tensor, &rank);
+    if (type != aoti_torch_dtype_float32() || rank < 1 || rank > 2) return false;
+    aoti_torch_get_sizes(tensor, &sizes);
+    aoti_torch_get_strides(tensor, &strides);
+    aoti_torch_get_data_ptr(tensor, reinterpret_cast<void**>(&data));
+    columns = sizes[rank - 1];
+    column_step = columns == 1 ? 1 : strides[rank - 1];
+    rows = rank == 2 ? sizes[0] : 1;
+    row_step = rows == 1 ? 0 : strides[0];
+    return true;
+  }
+};
+
+// out[ROWS, width] = bias + a[ROWS, depth] * panel[depth, VECTORS * LANES]
+template <int ROWS, int VECTORS>
+__attribute__((noinline)) void tile(const Matrix& a, int64_t row, const float* panel,
+                                    const float* bias, float* out, int64_t out_step,
+                                    int64_t width) {
+  Vec sums[ROWS][VECTORS];
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; ++v) sums[r][v] = Vec::loadu(bias + v * LANES);
+  const float* left = a.at(row, 0);
+  const int64_t row_step = a.row_step, column_step = a.column_step;
+  for (int64_t k = a.columns; k; --k, left += column_step, panel += VECTORS * LANES) {
+    Vec right[VECTORS];
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; ++v) right[v] = Vec::loadu(panel + v * LANES);
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; ++r) {
+      const Vec factor(left[r * row_step]);
+#pragma GCC unroll 4
+      for (int v = 0; v < VECTORS; ++v) sums[r][v] = at::vec::fmadd(factor, right[v], sums[r][v]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; ++v)
+      sums[r][v].store(out + r * out_step + v * LANES, VECTORS > 1 ? LANES : width);
+}
+
+// The columns of `out` from `column`, of which there are `width`.
+template <int VECTORS>
+void strip(const Matrix& out, const float* bias, const Matrix& a, const Matrix& b, int64_t column,
+           int64_t width) {
+  constexpr int64_t WIDE = VECTORS * LANES;
+  const int64_t depth = b.rows;
+  thread_local std::vector<Vec> memory;
+  if (int64_t(memory.size()) < (depth + 1) * VECTORS) memory.resize((depth + 1) * VECTORS);
+  float* start = reinterpret_cast<float*>(memory.data());
+  float* panel = start + WIDE;
+  std::fill(start, start + (width < WIDE ? depth + 1 : 1) * WIDE, 0.f);
+  if (bias) std::copy(bias + column, bias + column + width, start);
+  if (b.column_step == 1 && width == WIDE) {
+    for (int64_t k = 0; k < depth; ++k)
+      for (int64_t j = 0; j < WIDE; j += LANES)
+        Vec::loadu(b.at(k, column + j)).store(panel + k * WIDE + j);
+  } else if (b.row_step == 1 && width == WIDE && depth % LANES == 0) {
+    for (int64_t j = 0; j < WIDE; j += LANES)
+      for (int64_t k = 0; k < depth; k += LANES)
+        at::vec::transpose_mxn<float, LANES, LANES>(b.at(k, column + j), b.column_step,
+                                                    panel + k * WIDE + j, WIDE);
+  } else {
+    for (int64_t k = 0; k < depth; ++k)
+      for (int64_t j = 0; j < width; ++j) panel[k * WIDE + j] = *b.at(k, column + j);
+  }
+  int64_t row = 0;
+  for (; row + TILE_ROWS <= a.rows; row += TILE_ROWS)
+    tile<TILE_ROWS, VECTORS>(a, row, panel, start, out.at(row, column), out.row_step, width);
+  for (; row + 2 <= a.rows; row += 2)
+    tile<2, VECTORS>(a, row, panel, start, out.at(row, column), out.row_step, width);
+  if (row < a.rows)
+    tile<1, VECTORS>(a, row, panel, start, out.at(row, column), out.row_step, width);
+}
+
+// For few rows or columns, where copying b into panels would cost more than the product.
+inline void dots(const Matrix& out, const float* bias, const Matrix& a, const Matrix& b) {
+  const int64_t depth = a.columns;
+  for (int64_t row = 0; row < a.rows; ++row)
+    for (int64_t column = 0; column < b.columns; ++column) {
+      const float *left = a.at(row, 0), *right = b.at(0, column);
+      Vec sum(0.f);
+      for (int64_t k = 0; k < depth; k += LANES) {
+        const int64_t count = std::min(LANES, depth - k);
+        sum = at::vec::fmadd(Vec::loadu(left + k, count), Vec::loadu(right + k, count), sum);
+      }
+      const auto add = [](Vec& x, Vec& y) { return x + y; };
+      *out.at(row, column) = at::vec::vec_reduce_all<float>(add, sum) + (bias ? bias[column] : 0.f);
+    }
+}
+
+// False if the product is left to PyTorch.
+__attribute__((noinline)) inline bool product(AtenTensorHandle out_tensor,
+                                              AtenTensorHandle bias_tensor,
+                                              AtenTensorHandle a_tensor,
+                                              AtenTensorHandle b_tensor) {
+  Matrix out, bias, a, b;
+  if (!out.read(out_tensor) || !a.read(a_tensor) || !b.read(b_tensor)) return false;
+  const int64_t size = a.rows * a.columns * b.columns;
+  if (size == 0 || size > MACHIN_MAX_PRODUCT || out.column_step != 1) return false;
+  if (bias_tensor && !(bias.read(bias_tensor) && bias.row_step == 0 && bias.column_step == 1 &&
+                       bias.columns == b.columns))
+    return false;
+  if (a.column_step == 1 && b.row_step == 1 && a.columns >= LANES &&
+      std::min(a.rows, b.columns) <= 4) {
+    dots(out, bias.data, a, b);
+    return true;
+  }
+  int64_t column = 0;
+  for (; column + PANEL <= b.columns; column += PANEL)
+    strip<TILE_VECTORS>(out, bias.data, a, b, column, PANEL);
+  for (; column < b.columns; column += LANES)
+    strip<1>(out, bias.data, a, b, column, std::min(LANES, b.columns - column));
+  return true;
+}
+
+inline AOTITorchError mm(AtenTensorHandle out, AtenTensorHandle a, AtenTensorHandle b) {
+  return product(out, nullptr, a, b) ? AOTI_TORCH_SUCCESS : aoti_torch_cpu_mm_out(out, a, b);
+}
+
+inline AOTITorchError addmm(AtenTensorHandle out, AtenTensorHandle bias, AtenTensorHandle a,
+                            AtenTensorHandle b, double beta, double alpha) {
+  if (beta == 1 && alpha == 1 && product(out, bias, a, b)) return AOTI_TORCH_SUCCESS;
+  return aoti_torch_cpu_addmm_out(out, bias, a, b, beta, alpha);
+}
+
+}  // namespace machin
+
+#define aoti_torch_cpu_mm_out machin::mm
+#define aoti_torch_cpu_addmm_out machin::addmm
+
+#endif
