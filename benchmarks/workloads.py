@@ -30,7 +30,7 @@ BUFFER, EVAL_EPISODES = 100_000, 20
 
 
 class Stopwatch:
-    """A worker's arguments are: workload, contender, seed, "time" or "learn", and its launch time."""
+    """Reads a worker's arguments: workload, contender, seed, "time" or "learn", launch time."""
 
     def __init__(self) -> None:
         self.name, self.contender, seed, purpose, launched = sys.argv[1:]

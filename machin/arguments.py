@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import typing
+from abc import ABCMeta
 from collections.abc import Callable, Iterable
 from inspect import Parameter
 from typing import Annotated, Any, NamedTuple, TypeVar, cast
@@ -63,7 +64,9 @@ def signature_of(cls: type) -> dict[str, Argument]:
         arguments, star, double_star = _function_signature(vars(owner)["__init__"])
         for name, argument in list(arguments.items())[1:]:
             positional = argument.positional and by_position
-            if name not in found and (positional or by_keyword):
+            # A required argument that the subclass does not take is one that it supplies itself.
+            optional = argument.default is not Parameter.empty or not argument.positional
+            if name not in found and (positional or (by_keyword and optional)):
                 found[name] = argument._replace(positional=positional)
         by_position, by_keyword = by_position and star, by_keyword and double_star
         if not (by_position or by_keyword):
@@ -123,24 +126,21 @@ def checked(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def guard_constructor(cls: type, finish: Callable[[Any], None]) -> None:
-    """Make `cls` refuse unknown keywords, and call `finish` once an instance is whole.
+class Finishing(ABCMeta):
+    """For classes that refuse unknown keywords, and whose `_finish` runs once an instance is whole.
 
-    Meant for `__init_subclass__`. Suggestions come from the whole chain of constructors.
+    A metaclass, because only it sees the end of the outermost constructor, whoever wrote that.
     """
-    inner = cls.__init__  # type: ignore[misc]
-    if getattr(inner, "_guarded", False) and "__init__" not in vars(cls):
-        return
 
-    @functools.wraps(inner)
-    def constructor(self: Any, *args: Any, **kwargs: Any) -> None:
-        own, _, passes_on = _function_signature(inner)
-        if not passes_on and kwargs.keys() - own.keys():
-            known = {**signature_of(type(self)), **dict(list(own.items())[1:])}
-            refuse_unknown(f"{type(self).__name__}, ", kwargs, known, "keyword")
-        inner(self, *args, **kwargs)
-        if type(self).__init__ is constructor:
-            finish(self)
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and not _function_signature(cls.__init__)[2]:  # type: ignore[misc]
+            refuse_unknown(f"{cls.__name__}, ", kwargs, signature_of(cls), "keyword")
+        instance = super().__call__(*args, **kwargs)
+        instance._finish()
+        return instance
 
-    constructor._guarded = True  # type: ignore[attr-defined]
-    cls.__init__ = constructor  # type: ignore[misc]
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, which `help` would otherwise take from `__call__` above."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])

@@ -48,6 +48,7 @@ class _Group:
                 step = torch.zeros((), device=param.device if on_device else "cpu")
                 state[key] = step if key == "step" else torch.zeros_like(param.detach())
             self._watch.guard.entry(state, key, "the optimizer's state")
+            self._watch.settled.add(id(state[key]))
             if key in ("step", "momentum_buffer"):  # once per parameter is enough
                 self._watch.guard.entry(self._state, param, "the optimizer's state")
         return state[key]
@@ -63,6 +64,11 @@ class _ParameterHooks:
         return len(self._param._backward_hooks or self._param._post_accumulate_grad_hooks or ())
 
 
+def _flushed(average: Tensor) -> Tensor:
+    """The average of a dead unit decays into denormal numbers, which are many times slower."""
+    return torch.where(average.abs() < 1e-30, 0.0, average)
+
+
 def _adam(group: _Group, param: Tensor, grad: Tensor) -> None:
     lr, beta1, beta2 = group.variable("lr"), group.variable("betas"), float(group["betas"][1])
     step = group.state(param, "step").add_(1).double()
@@ -71,8 +77,8 @@ def _adam(group: _Group, param: Tensor, grad: Tensor) -> None:
     elif group["weight_decay"]:
         grad = grad + group["weight_decay"] * param
     mean, square = group.state(param, "exp_avg"), group.state(param, "exp_avg_sq")
-    mean.add_((grad - mean) * (1 - beta1))
-    square.mul_(beta2).add_(grad * grad * (1 - beta2))
+    mean.copy_(_flushed(mean + (grad - mean) * (1 - beta1)))
+    square.copy_(_flushed(square * beta2 + grad * grad * (1 - beta2)))
     if group["amsgrad"]:
         highest = group.state(param, "max_exp_avg_sq")
         square = highest.copy_(torch.maximum(highest, square))

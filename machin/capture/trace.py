@@ -49,6 +49,10 @@ class _RefuseEscapes(TorchFunctionMode):
             raise Uncapturable(f"it assigns a tensor's .{field}")
         if name in ("requires_grad_", "__set__") and isinstance(args[0], torch.nn.Parameter):
             raise Uncapturable("it changes a parameter's requires_grad")
+        if name == "multinomial" and args[1:2] == (1,) and not kwargs:
+            # PyTorch's own method, draw for draw. Compiled code would call that through Python.
+            noise = torch.empty_like(args[0]).exponential_()
+            return (args[0] / noise).argmax(-1, keepdim=True)
         return func(*args, **(kwargs or {}))
 
 
@@ -137,7 +141,7 @@ def trace(
         mode = _AllFake(allow_non_fake_inputs=True)
         graph = record(*(mode.from_tensor(tensor.detach().clone()) for tensor in tensors.values()))
     state = _lift(graph)
-    watch.guard.tensors(state)
+    watch.guard.tensors([tensor for tensor in state if id(tensor) not in watch.settled])
     return Trace(graph, state, packs[0], watch)
 
 

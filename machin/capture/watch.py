@@ -42,6 +42,7 @@ class Watch:
     def __init__(self, variables: Collection[tuple[int, str]]) -> None:
         self.guard = Guard()
         self.inputs: list[tuple[Any, Callable[[], float]]] = []  # (a tensor's array, its source)
+        self.settled: set[int] = set()  # tensors whose type follows that of others
         self._variables = variables
         self._stand_ins: dict[object, Tensor] = {}
         self._objects: dict[int, Any] = {}
@@ -73,6 +74,7 @@ class Watch:
         if key not in self._stand_ins:
             with self.paused():
                 tensor = self._stand_ins[key] = torch.zeros((), dtype=torch.float64)
+                self.settled.add(id(tensor))
                 self.inputs.append((tensor.numpy(), read))
         return self._stand_ins[key]
 
@@ -90,7 +92,9 @@ class Watch:
                 self._reads.add((id(obj), name))
                 where = f"{cls.__name__}.{name}"
                 is_method = name not in own and hasattr(shared, "__get__")
-                if not (is_method and name.startswith("_")):
+                if not (
+                    is_method and (name.startswith("_") or cls.__module__.startswith("torch."))
+                ):
                     self.guard.entry(own, name, where)
                 if name not in own and shared is not ABSENT and not is_method:
                     self.guard.probe(partial(getattr, cls, name), where)

@@ -39,6 +39,7 @@ class Loaded:
     record: Record
     weights: dict[str, Mapping[str, Any]]
     manifest: Manifest | None  # None for model files that came without one
+    notes: Mapping[str, Any]
     training: Any
 
 
@@ -214,7 +215,7 @@ class _Reader:
                 unlisted and Catalog(self.storage).raw(label) != self.catalog.raw(label)
             ):
                 raise _Changed
-            extra, training = self._read_state(manifest) if manifest else (None, None)
+            extra, notes, training = self._read_state(manifest) if manifest else (None, {}, None)
             weights = {}
             for stem, file in files.items():
                 source = sources[stem]
@@ -225,7 +226,7 @@ class _Reader:
                     logger.info('"%s" has no file, so it starts from %s.', stem, name)
                 weights[stem] = read_weights(file, name, request.models[stem], request.trust_pickle)
         record = Record(label, dict(manifest.metrics) if manifest else {}, extra)
-        return Loaded(record, weights, manifest, training)
+        return Loaded(record, weights, manifest, notes, training)
 
     def _open_unlisted(self, stem: str, label: Label) -> IO[bytes]:
         try:
@@ -248,7 +249,7 @@ class _Reader:
             f"its weights. Resumable versions: {_listed(m.version for m in own if m.resumable)}."
         )
 
-    def _read_state(self, manifest: Manifest) -> tuple[Any, Any]:
+    def _read_state(self, manifest: Manifest) -> tuple[Any, Any, Any]:
         def tensors_of(path: str, entry: mf.FileEntry) -> dict[str, Tensor]:
             with open_file(self.storage, path) as file:
                 check(file, path, entry, self.request.verify)
@@ -262,8 +263,9 @@ class _Reader:
                 tensors,
                 lambda i: tensors_of(mf.chunk_path(part.chunks[i].checksum), part.chunks[i]),
             )
-            extra = decoder.decode(tree["extra"])
-            return extra, decoder.decode(tree["training"], True) if self.request.training else None
+            extra, notes = decoder.decode(tree["extra"]), decoder.decode(tree["notes"])
+            training = decoder.decode(tree["training"], True) if self.request.training else None
+            return extra, notes, training
         except CheckpointError:
             raise
         except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -16,6 +16,10 @@ from machin.checkpoint.tree import ObjectState, has_state, snapshot
 from machin.checkpoint.wrappers import bare_state_dict, load_bare_state_dict
 from machin.errors import CheckpointError
 
+# For each live array's memory and each live container, the saved value that it took. Live values
+# may alias each other, and one that is spoken for is replaced instead of filled a second time.
+Filled = dict[object, Any]
+
 
 class Restore:
     """A block in which state is restored. If the block fails, all of it is put back.
@@ -26,6 +30,7 @@ class Restore:
     def __init__(self, source: str) -> None:
         self._source = source
         self._undo = ExitStack()
+        self._filled: Filled = {}
 
     def __enter__(self) -> "Restore":
         return self
@@ -38,6 +43,13 @@ class Restore:
 
     def on_failure(self, undo: Callable[..., object], *args: Any) -> None:
         self._undo.callback(undo, *args)
+
+    def reserve(self, modules: Iterable[nn.Module]) -> None:
+        """Keep plain values from being restored into the memory of these modules."""
+        for module in modules:
+            for tensor in (*module.parameters(), *module.buffers()):
+                if not nn.parameter.is_lazy(tensor):
+                    self._filled[_memory(tensor)] = module
 
     def model(self, live: Any, state: Mapping[str, Any], name: str) -> None:
         """Load a state dict into a model."""
@@ -67,7 +79,7 @@ class Restore:
 
     def _apply(self, live: Any, saved: Any, name: str) -> Any:
         try:
-            return _into(live, saved, name, {})
+            return _into(live, saved, name, self._filled)
         except Exception as error:  # a user's load_state_dict may raise anything
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             lines = [line for line in lines if not line.startswith("Error(s) in loading")]
@@ -84,8 +96,29 @@ def _put_back(module: nn.Module, before: dict[str, Any], unset: list[str]) -> No
     load_bare_state_dict(module, before)
 
 
-def _into(live: Any, saved: Any, where: str, filled: dict[int, int]) -> Any:
-    """`filled` maps each live array to the saved one that it took, so it takes no second one."""
+def _memory(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return "memory", value.data_ptr()
+    return ("memory", value.ctypes.data) if isinstance(value, np.ndarray) else id(value)
+
+
+def _claim(live: Any, saved: Any, filled: Filled) -> bool:
+    """Whether `live` is free to take `saved`."""
+    filled["alive", id(live)] = live  # so that its id and address are not used again
+    return filled.setdefault(_memory(live), saved) is saved
+
+
+def _into(live: Any, saved: Any, where: str, filled: Filled) -> Any:
+    """What was one object when it was saved becomes one object again."""
+    shareable = isinstance(saved, Tensor | np.ndarray | list | dict | deque)
+    if not shareable or getattr(live, "requires_grad", False):
+        return _fill(live, saved, where, filled)
+    if (key := ("home", id(saved))) not in filled:
+        filled[key] = saved, _fill(live, saved, where, filled)
+    return filled[key][1]
+
+
+def _fill(live: Any, saved: Any, where: str, filled: Filled) -> Any:
     if isinstance(saved, ObjectState):
         _load_object(live, saved, where)
         return live
@@ -96,20 +129,20 @@ def _into(live: Any, saved: Any, where: str, filled: dict[int, int]) -> Any:
         if not fits and live.requires_grad and live.is_leaf:
             raise ValueError(f"{where} has shape {list(live.shape)}, not {list(saved.shape)}")
         writable = live.is_leaf and (live.is_contiguous() or 0 not in live.stride())
-        if not (fits and writable and filled.setdefault(id(live), id(saved)) == id(saved)):
+        if not (fits and writable and (_claim(live, saved, filled) or live.requires_grad)):
             return saved.to(live.device)
         with torch.no_grad():
             return live.copy_(saved)
     if isinstance(saved, np.ndarray) and isinstance(live, np.ndarray):
         fits = live.shape == saved.shape and live.dtype == saved.dtype and live.flags.writeable
-        if not (fits and filled.setdefault(id(live), id(saved)) == id(saved)):
+        if not (fits and _claim(live, saved, filled)):
             return saved
         live[...] = saved
         return live
     if isinstance(saved, dict):
         old = live if isinstance(live, Mapping) else {}
         values = {k: _into(old.get(k), v, f"{where}[{k!r}]", filled) for k, v in saved.items()}
-        target = live if isinstance(live, MutableMapping) else saved
+        target = live if isinstance(live, MutableMapping) and _claim(live, saved, filled) else saved
         target.clear()
         for key, value in values.items():
             target[key] = value
@@ -119,10 +152,12 @@ def _into(live: Any, saved: Any, where: str, filled: dict[int, int]) -> Any:
         olds += [None] * (len(saved) - len(olds))
         items = [_into(olds[i], item, f"{where}[{i}]", filled) for i, item in enumerate(saved)]
         if isinstance(saved, tuple):
-            named = len(getattr(live, "_fields", ())) == len(items) > 0
-            return type(live)(*items) if named else tuple(items)
+            fields = getattr(saved, "_fields", None)
+            own = fields is not None and fields == getattr(live, "_fields", None)
+            return tuple.__new__(type(live if own else saved), items)
         keeps = getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
-        sequence = live if isinstance(live, type(saved)) and keeps else saved
+        keeps = keeps and isinstance(live, type(saved)) and _claim(live, saved, filled)
+        sequence = live if keeps else saved
         sequence.clear()
         sequence.extend(items)
         return sequence

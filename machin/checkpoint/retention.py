@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
+from functools import partial
+from itertools import islice
 from typing import Literal
 
 from machin.arguments import Count, Natural, checked
 from machin.checkpoint.catalog import Catalog
 from machin.checkpoint.manifest import Label, Manifest
 from machin.checkpoint.storage import Location, open_storage, reporting
-from machin.checkpoint.writer import delete, writing
+from machin.checkpoint.writer import delete, is_intact, writing
 from machin.errors import CheckpointError, ConfigError, suggest
 
 
@@ -23,8 +25,8 @@ def prune(
 ) -> list[Label]:
     """Delete all but the `last` versions committed and the `best` by `metric`. Returns the deleted.
 
-    Frameworks that share the directory are counted apart, and each keeps its newest resumable
-    version. Everything is decided from the manifests, so the choice survives a restart.
+    Frameworks that share the directory are counted apart, and each keeps its newest intact
+    resumable version. Everything is decided from the manifests, so the choice survives a restart.
     """
     if bool(best) != (metric is not None):
         raise ConfigError('prune: best and metric go together, as in best=1, metric="return".')
@@ -45,7 +47,12 @@ def prune(
                 groups[frozenset(manifest.models)].append(manifest)
             doomed = []
             for group in groups.values():
-                kept = group[-last:] + [m for m in group if m.resumable][-1:]
+                if len(group) <= last:
+                    continue
+                by_worth = sorted(group, key=lambda m: (m.resumable, m.sequence), reverse=True)
+                kept = group[-last:] + list(
+                    islice(filter(partial(is_intact, storage), by_worth), 1)
+                )
                 kept += ranked(group, metric, mode)[:best] if metric else []
                 paths = {manifest.path for manifest in kept}
                 doomed += [manifest for manifest in group if manifest.path not in paths]

@@ -3,11 +3,15 @@
 import json
 from collections.abc import Mapping
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from machin.checkpoint.checksum import Sink
+from machin.errors import CheckpointError
+
+_MAX_HEADER = 100_000_000  # safetensors reads no more
 
 # The types that every release of safetensors reads. The tree stores others as bytes.
 NATIVE = {
@@ -31,6 +35,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
+def as_array(tensor: Tensor) -> np.ndarray:
+    # Through DLPack, because Tensor.numpy() would forbid resizing the user's storage ever after.
+    return np.from_dlpack(as_bytes(tensor))
+
+
 def write_tensors(sink: Sink, tensors: Mapping[str, Tensor]) -> None:
     """Stream tensors without copying them.
 
@@ -44,11 +53,12 @@ def write_tensors(sink: Sink, tensors: Mapping[str, Tensor]) -> None:
         header[name] = {"dtype": NATIVE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER:
+        raise CheckpointError(f"the state has too many tensors ({len(header):,}). Stack them.")
     sink.write(len(text).to_bytes(8, "little") + text)
     for _, tensor in ordered:
         if tensor.numel():
-            # DLPack, because Tensor.numpy() would forbid resizing the user's storage ever after.
-            sink.write(torch.from_dlpack(as_bytes(tensor)).numpy())
+            sink.write(as_array(tensor))
 
 
 def read_tensors(data: bytes) -> dict[str, Tensor]:

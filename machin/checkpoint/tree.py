@@ -1,8 +1,11 @@
 """A tree of state as JSON plus flat tensors, and back. Nothing is pickled."""
 
+import functools
+import itertools
 import math
 import random
-from collections import Counter, OrderedDict, deque
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from machin.checkpoint.tensors import NATIVE, as_bytes
+from machin.checkpoint.tensors import NATIVE, as_array, as_bytes
 from machin.checkpoint.wrappers import bare_state_dict
 from machin.errors import CheckpointError
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_FACTORIES: dict[str, Any] = {"dict": dict, "int": int, "float": float, **_SEQUENCES}
 _MAX_DEPTH = 100
+# safetensors limits its header, so beyond this many tensors the small ones share one.
+_MAX_SEPARATE, _SMALL = 1_000, 64 << 10
 _MIN_CHUNK, _MAX_CHUNK, _CHUNKS = 256 << 10, 64 << 20, 64
 
 
@@ -58,12 +64,29 @@ class Encoder:
     """
 
     def __init__(self, hold: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._packed = bytearray()
+        self._shared = itertools.count()
         self.chunks: list[dict[str, Tensor]] = []
         self._hold = hold
         self._seen: dict[int, tuple[Any, Any]] = {}  # keeps each value alive, so ids stay unique
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
+        if not isinstance(value, list | dict | set | deque):
+            return self._encode(value, where, depth)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, self._encode(value, where, depth)
+        elif (node := self._seen[id(value)][1])[0] != "shared":
+            node[:] = ["shared", next(self._shared), list(node)]  # where it stood first, too
+        return self._seen[id(value)][1]
+
+    def finish(self) -> dict[str, Tensor]:
+        """The tensors that the nodes refer to."""
+        if self._packed:
+            self._tensors["packed"] = torch.frombuffer(self._packed, dtype=torch.uint8)
+        return self._tensors
+
+    def _encode(self, value: Any, where: str, depth: int) -> Any:
         if depth > _MAX_DEPTH:
             raise CheckpointError(f"{where[:80]}... contains itself, or is nested too deeply.")
 
@@ -89,12 +112,16 @@ class Encoder:
         if isinstance(value, Table) and value and (node := self._table(value, where)):
             return node
         if isinstance(value, Mapping):
-            tag = kind.__name__ if kind in _MAPPINGS.values() else "dict"
-            return [tag, [[child(k), child(v, f"[{k!r}]")] for k, v in value.items()]]
+            pairs = [[child(k), child(v, f"[{k!r}]")] for k, v in value.items()]
+            if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+                return ["defaultdict", pairs, getattr(value.default_factory, "__name__", "")]
+            return [kind.__name__ if kind in _MAPPINGS.values() else "dict", pairs]
         if isinstance(value, list | tuple | set | frozenset | deque):
             items = [child(item, f"[{i}]") for i, item in enumerate(value)]
             if isinstance(value, deque):
                 return ["deque", items, value.maxlen]
+            if hasattr(kind, "_fields"):
+                return ["namedtuple", items, kind.__module__, kind.__name__, list(kind._fields)]
             return [next(tag for tag, cls in _SEQUENCES.items() if isinstance(value, cls)), items]
         if kind is random.Random:
             return ["random.Random", child(value.getstate())]
@@ -113,8 +140,11 @@ class Encoder:
         )
 
     def _store(self, tensor: Tensor) -> str:
-        key = str(len(self.tensors))
-        self.tensors[key] = self._hold(tensor)
+        if len(self._tensors) >= _MAX_SEPARATE and 0 < tensor.nbytes <= _SMALL:
+            self._packed += as_array(tensor).data
+            return f"{len(self._packed) - tensor.nbytes}:{len(self._packed)}"
+        key = str(len(self._tensors))
+        self._tensors[key] = self._hold(tensor)
         return key
 
     def _store_bytes(self, data: bytes) -> str:
@@ -123,7 +153,8 @@ class Encoder:
     def _array(self, value: Tensor | np.ndarray | np.generic, where: str) -> list[Any]:
         if isinstance(value, Tensor):
             key = self._store(_storable(value, where))
-            return ["tensor", key, str(value.dtype).removeprefix("torch."), list(value.shape)]
+            node = ["tensor", key, str(value.dtype).removeprefix("torch."), list(value.shape)]
+            return node if value.is_cpu else ["on", str(value.device), node]
         if value.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
             raise CheckpointError(f"{where} is a masked array or holds Python objects.")
         array = np.asarray(value)
@@ -178,11 +209,26 @@ class Decoder:
             case ["complex", real, imag]:
                 return complex(self.decode(real), self.decode(imag))
             case ["bytes", key]:
-                return self._tensors[key].numpy().tobytes()
+                return self._stored(key).numpy().tobytes()
             case ["tensor" | "array" | "scalar" as tag, key, dtype, shape]:
                 if key not in self._arrays:
-                    self._arrays[key] = self._array(tag, self._tensors[key], dtype, shape)
+                    self._arrays[key] = self._array(tag, self._stored(key), dtype, shape)
                 return self._arrays[key]
+            case ["on", device, inner]:  # on the CPU where that device is missing
+                place, tensor = torch.device(device), self.decode(inner)
+                present = place.type == "cuda" and (place.index or 0) < torch.cuda.device_count()
+                return self._arrays.setdefault(
+                    f"on {inner[1]}", tensor.to(place) if present else tensor
+                )
+            case ["shared", number, inner]:
+                if (key := f"shared {number} {objects}") not in self._arrays:
+                    self._arrays[key] = self.decode(inner, objects)
+                return self._arrays[key]
+            case ["defaultdict", pairs, factory]:
+                return defaultdict(_FACTORIES[factory], self.decode(["dict", pairs], objects))
+            case ["namedtuple", items, module, name, fields]:
+                cls = _named_tuple(module, name, tuple(fields))
+                return tuple.__new__(cls, self.decode(["list", items], objects))
             case ["object", cls, inner, metadata]:
                 state = self.decode(inner)
                 if metadata is not None and isinstance(state, OrderedDict):
@@ -218,6 +264,11 @@ class Decoder:
                     return legacy
         raise ValueError(f"unknown entry {str(node)[:60]}")
 
+    def _stored(self, key: str) -> Tensor:
+        if ":" not in key:
+            return self._tensors[key]
+        return self._tensors["packed"][slice(*map(int, key.split(":")))].clone()
+
     def _array(self, tag: str, stored: Tensor, dtype: Any, shape: list[int]) -> Any:
         if tag == "tensor":
             if not stored.numel():
@@ -244,6 +295,15 @@ class Decoder:
         return table
 
 
+@functools.cache
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """The program's own class if it is loaded, and otherwise one like it. Nothing is imported."""
+    own = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if isinstance(own, type) and issubclass(own, tuple) and getattr(own, "_fields", ()) == fields:
+        return own
+    return namedtuple(name, fields, rename=True)
+
+
 def _torch_dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
@@ -255,4 +315,4 @@ def snapshot(value: Any, where: str) -> Any:
     """A copy of a value's state, in the form that a save would give back."""
     encoder = Encoder(lambda tensor: tensor.to("cpu", copy=True))
     node = encoder.encode(value, where)
-    return Decoder(encoder.tensors, encoder.chunks.__getitem__).decode(node, objects=True)
+    return Decoder(encoder.finish(), encoder.chunks.__getitem__).decode(node, objects=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.serialization import config as serialization
 
 from machin.checkpoint.checksum import Sink
+from machin.checkpoint.manifest import Damaged
 from machin.checkpoint.wrappers import bare_state_dict
 from machin.errors import CheckpointError
 
@@ -82,7 +83,7 @@ def read_weights(file: IO[bytes], name: str, model: Any, trust_pickle: bool) -> 
                     "would a script, pass trust_pickle=True."
                 ) from None
         except Exception as error:  # torch.load raises many types on a damaged file
-            raise CheckpointError(f"{name} cannot be read ({_first_line(error)}).") from error
+            raise Damaged(f"{name} cannot be read: {_first_line(error)}") from error
     if isinstance(content, nn.Module):
         return bare_state_dict(content)
     if not isinstance(content, Mapping):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from machin.checkpoint import manifest as mf
-from machin.checkpoint.catalog import Catalog, matches
+from machin.checkpoint.catalog import Catalog, faults, matches
 from machin.checkpoint.checksum import Sink, digest, write_measured
 from machin.checkpoint.manifest import DATA, STAGING, STATE, FileEntry, Label, Manifest
 from machin.checkpoint.storage import Storage, reporting
@@ -30,6 +30,7 @@ _OWN_STAGED = re.compile(r"[0-9a-f]{32}\.(begin|draft|delete|\d+\.pt)")
 # The chunks that this process wrote or checked, by directory. Versions share a chunk's fate,
 # so none is reused on the strength of its name alone.
 _trusted: dict[str, set[str]] = {}
+_latest: dict[str, str] = {}  # this process's last commit in each directory
 
 
 @dataclass
@@ -89,6 +90,7 @@ def commit(storage: Storage, contents: Contents) -> None:
                     storage.remove(previous.part_path(rank))
                 storage.sync(DATA)
             storage.remove(begin)
+        _latest[storage.name] = transaction
 
 
 def delete(storage: Storage, manifests: list[Manifest]) -> None:
@@ -128,9 +130,10 @@ def _next_sequence(storage: Storage) -> int:
         last = int(number)
     else:
         last = max((manifest.sequence for manifest in Catalog(storage).manifests()), default=0)
-    text = b"%d" % (last + 1)
+    # The clock too, because a counter that came back from a backup is valid but behind.
+    text = b"%d" % max(last + 1, time.time_ns() // 1000)
     storage.write(mf.SEQUENCE, lambda file: file.write(b"%s %s" % (text, digest(text).encode())))
-    return last + 1
+    return int(text)
 
 
 def _write_files(storage: Storage, contents: Contents, transaction: str) -> Manifest:
@@ -173,6 +176,12 @@ def _write_chunk(storage: Storage, tensors: Mapping[str, Tensor]) -> FileEntry:
 def distrust_chunks(storage: Storage) -> None:
     """Check every chunk again before it is reused, because a reader has seen damage."""
     _trusted.pop(storage.name, None)
+    _latest.pop(storage.name, None)
+
+
+def is_intact(storage: Storage, manifest: Manifest) -> bool:
+    """What this process has just written is taken on trust; anything else is read."""
+    return _latest.get(storage.name) == manifest.transaction or not faults(storage, manifest, set())
 
 
 def _recover(storage: Storage) -> None:

@@ -50,8 +50,8 @@ def _make(name: str, kwargs: dict[str, Any], wrappers: list[tuple[type, dict[str
         raise ConfigError(
             f"unknown environment {name}.{suggest(name, gymnasium.registry)}"
         ) from None
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise ConfigError(f"the environment {name} cannot be made: {error}") from error
+    except Exception as error:  # an environment refuses its kwargs with any type
+        raise ConfigError(f"the environment {name} cannot be made: {error!r}") from error
     return env
 
 
@@ -64,7 +64,12 @@ def _call(function: Callable[[], Any]) -> Env:
 
 
 def describe(env: Any) -> Any:
-    """What a config holds for an environment; None where it has no name."""
+    """What a config holds for an environment; None unless that would make the same one."""
     if isinstance(env, str | Mapping):
         return env
-    return getattr(getattr(env, "spec", None), "id", None)
+    spec = env.spec if isinstance(env, gymnasium.Env) else None
+    if spec is None or (registered := gymnasium.registry.get(spec.id)) is None:
+        return None
+    fields = ("kwargs", "max_episode_steps", "additional_wrappers")
+    same = all(repr(getattr(spec, name)) == repr(getattr(registered, name)) for name in fields)
+    return spec.id if same else None

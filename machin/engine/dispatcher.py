@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from functools import partial, wraps
+from typing import Any, ClassVar, Self, TypeVar, cast
 
-from machin.arguments import guard_constructor
+from machin.arguments import Finishing, checked
 from machin.engine.events import Events, State
 from machin.errors import ConfigError, nearest, suggest
 
@@ -27,7 +27,7 @@ class Handler:
     position: int
 
 
-class Callback:
+class Callback(metaclass=Finishing):
     """Handles an event through a method `on_<event in lower case>(self, state)`.
 
     Constructing one subscribes it to every runner, unless it is then passed to one in
@@ -36,15 +36,18 @@ class Callback:
 
     _position: int
 
+    @checked
     def __init__(self) -> None:
         """A subclass need not call this."""
+
+    def _finish(self) -> None:
+        EventDispatcher().subscribe(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() - _METHODS.keys():
             if name.startswith("on_") and (meant := nearest(name, _METHODS, cutoff=0.75)):
                 raise ConfigError(f"{cls.__name__}.{name} handles no event. Did you mean {meant}?")
-        guard_constructor(cls, lambda callback: EventDispatcher().subscribe(callback))
 
     def _handlers(self) -> Iterator[Handler]:
         for name, event in _METHODS.items():
@@ -69,7 +72,7 @@ class EventDispatcher:
 
     def subscribe(self, callback: Callback) -> None:
         self.unsubscribe(callback)
-        callback._position = next(_registrations)
+        vars(callback)["_position"] = next(_registrations)  # a frozen dataclass too
         self._callbacks.append(callback)
 
     def unsubscribe(self, callback: Callback) -> None:
@@ -88,10 +91,10 @@ class EventDispatcher:
             self._callbacks, self._functions = outer
 
     def summary(self) -> dict[Events, list[str]]:
-        """Print and return the order of the handlers of each event."""
+        """Print and return the order of each event's handlers, apart from a runner's own."""
         order = {
             event: [handler.names[0] for handler in handlers]
-            for event, handlers in self._plan([]).items()
+            for event, handlers in self._plan([], complete=False).items()
         }
         for event, names in order.items():
             if names:
@@ -103,19 +106,33 @@ class EventDispatcher:
         found = {id(callback): callback for callback in (*self._callbacks, *own)}
         return sorted(found.values(), key=lambda callback: callback._position)
 
-    def _plan(self, own: Sequence[Callback]) -> dict[Events, list[Handler]]:
+    def _plan(self, own: Sequence[Callback], complete: bool = True) -> dict[Events, list[Handler]]:
         handlers = [h for callback in self._serving(own) for h in callback._handlers()]
         handlers = sorted(handlers + self._functions, key=lambda handler: handler.position)
-        return {event: _ordered(event, handlers) for event in Events}
+        return {event: _ordered(event, handlers, complete) for event in Events}
 
 
-def _ordered(event: Events, everyone: list[Handler]) -> list[Handler]:
+def claims_callbacks(constructor: Function) -> Function:
+    """Take a runner's `callbacks` from the dispatcher first, so a failure leaves none there."""
+
+    @wraps(constructor)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("callbacks")
+        for callback in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(callback, Callback):
+                EventDispatcher().unsubscribe(callback)
+        return constructor(*args, **kwargs)
+
+    return cast(Function, wrapper)
+
+
+def _ordered(event: Events, everyone: list[Handler], complete: bool) -> list[Handler]:
     """At each turn, the earliest registered handler whose dependencies have run."""
     waiting: dict[Handler, list[Handler]] = {h: [] for h in everyone if h.event is event}
     for handler, needs in waiting.items():
         for name in handler.deps:
             found = [other for other in waiting if name in other.names]
-            if not found:
+            if complete and not found:
                 elsewhere = next((other for other in everyone if name in other.names), None)
                 problem = (
                     f"which handles {elsewhere.event.name}, not {event.name}."

@@ -1,5 +1,6 @@
 """The training loop, and the saving and resuming of a whole run."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import torch
 
 from machin import rng
 from machin.checkpoint import VersionInfo, list_versions
+from machin.checkpoint.manifest import STATE
 from machin.checkpoint.storage import open_storage, reporting
 from machin.checkpoint.tree import has_state
 from machin.engine import signals
@@ -21,13 +23,14 @@ from machin.frame import TorchFramework
 from machin.log import logger
 
 CHECKPOINTS = "checkpoints"
-_COUNTERS = ("step", "previous_step", "epoch", "batch", "metrics")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "curve.png")
+_COUNTERS = ("step", "previous_step", "epoch", "batch", "metrics", "max_steps", "stopping")
 
 
 class Workload(Protocol):
     """What a runner gives the loop."""
 
-    def begin(self, state: State, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, max_steps: int, saved: Mapping[str, Any] | None) -> None:
         """Start afresh or, given what `state_dict` returned, continue from there."""
 
     def train_batch(self, state: State) -> bool:
@@ -46,12 +49,13 @@ class Engine:
         workload: Workload,
         out: Path | None,
         callbacks: Sequence[Callback],
+        defaults: Sequence[Callback] = (),
     ) -> None:
-        for callback in callbacks:
-            if not isinstance(callback, Callback):
-                raise ConfigError(f"callbacks: {callback!r} is not an instance of Callback.")
+        """Each of `defaults` serves unless another callback of its class does."""
+        for callback in (*callbacks, *defaults):
             EventDispatcher().unsubscribe(callback)
-        self.framework, self.workload, self.callbacks = framework, workload, list(callbacks)
+        self.framework, self.workload = framework, workload
+        self._callbacks, self._defaults = list(callbacks), list(defaults)
         self.state = State(framework=framework, out=out, fire=self.fire, save=self.save)
         self.state.update(interrupted=False, saved_step=None)
         self._handlers: dict[Events, list[Any]] = {event: [] for event in Events}
@@ -64,15 +68,19 @@ class Engine:
 
     def fit(self, max_steps: int) -> None:
         state, dispatcher = self.state, EventDispatcher()
-        plan = dispatcher._plan(self.callbacks)
+        chosen = dispatcher._serving(self._callbacks)
+        defaults = [d for d in self._defaults if not any(isinstance(c, type(d)) for c in chosen)]
+        plan = dispatcher._plan(self._callbacks + defaults)
         self._handlers = {event: [handler.run for handler in plan[event]] for event in Events}
-        self._stateful = _by_name(dispatcher._serving(self.callbacks))
-        state.update(max_steps=max_steps, stopping=False, finishing=False, interrupted=False)
+        self._stateful = _by_name(dispatcher._serving(self._callbacks + defaults))
         with ExitStack() as stack:
             stack.enter_context(_exclusive(state.out))
             if not self._begun:
-                self._resume()
+                self._resume(max_steps)
                 self._begun = True
+            # A run that a callback stopped goes on only if it is given more steps than it had.
+            stopped = state.stopping and max_steps <= state.max_steps
+            state.update(max_steps=max_steps, stopping=stopped, finishing=False, interrupted=False)
             stack.enter_context(signals.deferred(lambda: state.update(interrupted=True)))
             stack.callback(self.framework.wait_for_save)
             for handler in reversed(self._handlers[Events.CLEANUP]):
@@ -80,7 +88,11 @@ class Engine:
             self.fire(Events.FIT_BEGIN)
             try:
                 self._loop()
-            except TrainingError as error:
+            except BaseException as error:
+                # Half a step may have been taken, so another `fit` returns to the last version.
+                self._begun = state.saved_step is None
+                if not isinstance(error, TrainingError):
+                    raise
                 kept = "" if state.saved_step is None else f" Version {state.saved_step} is intact."
                 raise TrainingError(
                     f"training stopped at step {state.step}: {error}{kept}"
@@ -131,8 +143,6 @@ class Engine:
         # Metrics describe a version only if it is the one that they were measured on.
         metrics = {} if state.batch else numbers(state.metrics)
         directory = state.out / CHECKPOINTS
-        with reporting(f"{directory} cannot be created"):
-            directory.mkdir(exist_ok=True)
         options = {"extra": {"engine": extra}, "metrics": metrics, "blocking": blocking}
         with rng.fenced(), framework._saving_with(**options) as saving:
             framework.save(str(directory), None, state.step)
@@ -141,13 +151,14 @@ class Engine:
                 TorchFramework.save(framework, directory, stems, state.step)
         state.saved_step = state.step
 
-    def _resume(self) -> None:
+    def _resume(self, max_steps: int) -> None:
         state, framework, record = self.state, self.framework, None
-        if state.out is not None and open_storage(directory := state.out / CHECKPOINTS).list(""):
+        if state.out is not None:
+            directory = state.out / CHECKPOINTS
             stems = saved_stems(framework, list_versions(directory))
             record = framework.resume(directory, stems)
         if record is None:
-            self.workload.begin(state, None)
+            self.workload.begin(max_steps, None)
             return
         if not isinstance(record.extra, Mapping) or "engine" not in record.extra:
             raise CheckpointError(
@@ -161,7 +172,7 @@ class Engine:
                 framework.load(str(directory), None, record.version)
                 framework.resume(directory, stems, record.version)
             state.update(saved["counters"], saved_step=record.version)
-            self.workload.begin(state, saved["workload"])
+            self.workload.begin(max_steps, saved["workload"])
             for name, callback in self._stateful.items():
                 if name in saved["callbacks"]:
                     callback.load_state_dict(saved["callbacks"][name])
@@ -219,4 +230,16 @@ def _exclusive(out: Path | None) -> Iterator[None]:
                     stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
                 except filelock.Timeout:
                     raise CheckpointError(f"another process is training in {out}.") from None
+                _take_over(out)
         yield
+
+
+def _take_over(out: Path) -> None:
+    """Make a directory a run's. Files that the run would replace get other names."""
+    if (out / CHECKPOINTS / STATE).is_dir():
+        return
+    for path in filter(Path.exists, (out / name for name in _RUN_FILES)):
+        names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
+        spare = path.rename(next(name for name in names if not name.exists()))
+        logger.warning("%s was there before the run, and is now %s.", path, spare.name)
+    open_storage(out).make_directory(f"{CHECKPOINTS}/{STATE}")

@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from gymnasium import Env, Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from machin import rng
 from machin.env import spaces
-from machin.env.resumable import Resumable, fingerprint, saver
+from machin.env.resumable import Resumable, fingerprint, savers
 from machin.errors import ConfigError
 from machin.log import logger
 
 _MAX_LOG_BYTES = 64 << 20
+
+# The environments that a runner steps, by the id of their innermost layer.
+in_training: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class Step(NamedTuple):
@@ -55,6 +58,7 @@ class EnvList(Environments):
 
     def __init__(self, envs: Sequence[Env[Any, Any]]) -> None:
         self.envs = [env if isinstance(env, Resumable) else Resumable(env) for env in envs]
+        in_training.update((id(env.unwrapped), env.unwrapped) for env in envs)
         self.count = len(envs)
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
 
@@ -88,7 +92,7 @@ class EnvList(Environments):
         for env, saved in zip(self.envs, state["envs"], strict=True):
             env.load_state_dict(saved)
         self.state = self._observe()
-        return [i for i, env in enumerate(self.envs) if not env.exact]
+        return [i for i, env in enumerate(self.envs) if env.restarted]
 
 
 class Vectorized(Environments):
@@ -108,7 +112,7 @@ class Vectorized(Environments):
         if mode is None:
             raise ConfigError(f'{env} does not state its metadata["autoreset_mode"].')
         self._mode = AutoresetMode(mode)
-        self._saver = saver(env)
+        self._saver: Any = env if env is env.unwrapped and savers(env) else None
         self._log: bytearray | None = None
 
     def reset(self, seeds: list[int]) -> None:
@@ -175,7 +179,3 @@ class Vectorized(Environments):
             )
             self.reset(rng.derive(state["digest"], rng.Stream.ENVIRONMENTS))
         return list(range(self.count))
-
-
-def column(values: list[Any], dtype: type) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype)[:, None])

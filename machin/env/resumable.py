@@ -7,12 +7,25 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 import xxhash
+from gymnasium import wrappers
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from machin import rng
 from machin.log import logger
 
 _NUMERIC = (np.ndarray, float, np.generic, int)
+_PLAIN = (
+    gymnasium.Wrapper,
+    gymnasium.ObservationWrapper,
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+)
+_UNDERSTOOD = (
+    wrappers.TimeLimit,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.NormalizeReward,
+)
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -23,9 +36,16 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
 
 
-def saver(env: Any) -> Any:
-    """The outermost layer that can save itself, if there is one."""
-    return next((layer for layer in layers(env) if hasattr(type(layer), "load_state_dict")), None)
+def savers(env: Any) -> list[Any]:
+    """The layers that have a `state_dict` and a `load_state_dict` of their own."""
+    return [layer for layer in layers(env) if hasattr(type(layer), "load_state_dict")]
+
+
+def _needs_replay(layer: Any) -> bool:
+    """Whether a layer may hold state that neither it nor `wrapper_counters` saves."""
+    if hasattr(type(layer), "load_state_dict") or type(layer) in _UNDERSTOOD:
+        return False
+    return not any(type(layer).step is plain.step for plain in _PLAIN)
 
 
 def fingerprint(previous: int, *values: Any) -> int:
@@ -67,18 +87,19 @@ def set_wrapper_counters(env: Any, saved: list[dict[str, Any]]) -> None:
 class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Gives an environment `state_dict` and `load_state_dict`, so that it fits into `extra`.
 
-    Make it the outermost wrapper. It uses the environment's own pair of methods if there is one.
-    Otherwise it keeps the random state from the start of the episode and the actions since, and
-    replays them.
+    Make it the outermost wrapper. If the environment and its stateful wrappers have that pair of
+    methods, it uses theirs. Otherwise it keeps the random state from the start of the episode and
+    the actions since, and replays them.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         self.observation: Any = None
         """The latest observation."""
-        self.exact = True
-        """False after a `load_state_dict` that had to start a new episode."""
-        self._saver = saver(env)
+        self.restarted = False
+        """True after a `load_state_dict` that had to start a new episode."""
+        self._savers = savers(env)
+        self._replays = any(map(_needs_replay, layers(env)))
         self._start: dict[str, Any] | None = None
         self._actions: list[Any] = []
         self._digest = 0
@@ -92,63 +113,70 @@ class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
             "generator": self.np_random.bit_generator.state,
             "wrappers": wrapper_counters(self.env),
         }
+        if self._replays:  # the environment's own state is set anew by the reset
+            wrapping = (layer for layer in self._savers if layer is not self.unwrapped)
+            self._start["own"] = copy.deepcopy([layer.state_dict() for layer in wrapping])
         self.observation, info = self.env.reset(seed=seed, options=options)
         self._actions = []
         self._digest = fingerprint(0, self.observation)
         return self.observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        if self._saver is None:
+        if self._replays:
             self._actions.append(action if type(action) is int else copy.deepcopy(action))
         result = self.env.step(action)
         self.observation = result[0]
-        if self._saver is None:
+        if self._replays:
             self._digest = fingerprint(self._digest, result[0], result[1])
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
+        started = self._start is not None
+        return {
             "start": self._start,
+            "actions": list(self._actions),
+            "digest": self._digest,
             "generator": self.np_random.bit_generator.state,
             "sampler": self.action_space.np_random.bit_generator.state,
-        }
-        if self._saver is None:
-            return state | {"actions": list(self._actions), "digest": self._digest}
-        return state | {
-            "own": self._saver.state_dict(),
-            "observation": self.observation,
+            "own": [layer.state_dict() for layer in self._savers if started],
+            "observation": self.observation if self._savers else None,
             "wrappers": wrapper_counters(self.env),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Any:
         """Return to the saved point of the saved episode, and return the observation there."""
-        self.exact = True
-        with rng.fenced():  # an environment may draw from the global generators
-            if state["start"] is not None:
-                self._return_to(state)
+        replayed = True
+        if state["start"] is not None:
+            with rng.fenced():  # an environment may draw from the global generators
+                replayed = self._replay(state)
+            for layer, own in zip(self._savers, state["own"], strict=False):
+                layer.load_state_dict(own)
+                self.observation = state["observation"]
+            set_wrapper_counters(self.env, state["wrappers"])
         self.np_random.bit_generator.state = state["generator"]
         self.action_space.np_random.bit_generator.state = state["sampler"]
-        if not self.exact:
+        self.restarted = not (replayed or state["own"])
+        if not replayed:
             logger.warning(
-                "%s did not replay as it ran, so the resume is not exact and a new episode starts. "
-                "Give the environment state_dict and load_state_dict to make it exact.",
+                "%s did not replay as it ran, so the resume is not exact%s. Give the environment "
+                "and its wrappers state_dict and load_state_dict to make it exact.",
                 self.unwrapped,
+                " and a new episode starts"
+                if self.restarted
+                else ", unless a state_dict has it all",
             )
+        if self.restarted:
             self.reset()
         return self.observation
 
-    def _return_to(self, state: Mapping[str, Any]) -> None:
-        start = state["start"]
+    def _replay(self, state: Mapping[str, Any]) -> bool:
+        start, actions = state["start"], state["actions"]
         self.np_random.bit_generator.state = start["generator"]
         set_wrapper_counters(self.env, start["wrappers"])
+        for layer, own in zip(self._savers, start.get("own", ()), strict=False):
+            layer.load_state_dict(copy.deepcopy(own))
         self.reset(seed=start["seed"], options=copy.deepcopy(start["options"]))
-        if "own" in state and self._saver is not None:
-            self._saver.load_state_dict(state["own"])
-            set_wrapper_counters(self.env, state["wrappers"])
-            self.observation = state["observation"]
-            return
-        actions = state.get("actions", [])
         for action in actions:
             if any(self.step(action)[2:4]) and len(self._actions) < len(actions):
                 break  # it ended early, and stepping on is undefined
-        self.exact = self._digest == state.get("digest")
+        return self._digest == state["digest"] or not self._replays

@@ -72,3 +72,20 @@ def uniform_actions(like: Tensor, space: Space[Any]) -> Tensor:
         )
         return low + (high - low) * torch.rand_like(like)
     return like
+
+
+def to_plain(space: Space[Any] | None) -> dict[str, Any] | None:
+    """An action space as values that a save can hold."""
+    if isinstance(space, spaces.Box):
+        return {"low": space.low, "high": space.high}
+    if isinstance(space, spaces.Discrete):
+        return {"n": int(space.n), "start": int(space.start)}
+    return None
+
+
+def from_plain(values: Mapping[str, Any] | None) -> Space[Any] | None:
+    if values is None:
+        return None
+    if "n" in values:
+        return spaces.Discrete(values["n"], start=values["start"])
+    return spaces.Box(values["low"], values["high"], dtype=values["low"].dtype)

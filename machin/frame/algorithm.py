@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from machin.arguments import Count, Fraction, Positive, checked, guard_constructor
+from machin.arguments import Count, Finishing, Fraction, Positive, checked
 from machin.capture import watch
 from machin.capture.captured import Captured
 from machin.capture.eager import eager_step
@@ -37,7 +37,7 @@ Criterion = Callable[..., Tensor]
 _skipped: ContextVar[Collection[Optimizer]] = ContextVar("skipped", default=())
 
 
-class Algorithm(TorchFramework):
+class Algorithm(TorchFramework, metaclass=Finishing):
     """A framework that learns from transitions.
 
     A subclass declares its models, calls `add_optimizer`, and writes `policy` and `train_step`.
@@ -106,7 +106,6 @@ class Algorithm(TorchFramework):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        guard_constructor(cls, Algorithm._finish)
         acting.wrap_policy(cls)
 
     def _finish(self) -> None:
@@ -239,6 +238,14 @@ class Algorithm(TorchFramework):
         if self.reward_normalizer is not None:
             self.reward_normalizer.observe(batch, self.discount)
 
+    def _stores_as_given(self) -> bool:
+        """Whether `store_batch` does nothing but copy rows, so that a runner may do it faster."""
+        return (
+            getattr(self.store_batch, "__func__", None) is Algorithm.store_batch
+            and type(self.replay_buffer) is Buffer
+            and self.state_normalizer is self.reward_normalizer is None
+        )
+
     def store_transition(self, transition: Mapping[str, Any]) -> None:
         self.store_batch(as_batch(transition, 1))
 
@@ -330,6 +337,13 @@ class Algorithm(TorchFramework):
         lists = (vars(cls).get("_is_stateful", ()) for cls in reversed(type(self).__mro__))
         extra = [] if self.reward_normalizer is None else ["reward_normalizer"]
         return [*self._is_top, *(name for names in lists for name in names), *extra]
+
+    def _notes(self) -> dict[str, Any]:
+        return {"action_space": conversion.to_plain(self.action_space)}
+
+    def _take_notes(self, notes: Mapping[str, Any]) -> None:
+        if self.action_space is None:
+            self.action_space = conversion.from_plain(notes.get("action_space"))
 
     def _check_saved_models(self, attributes: list[str], source: str) -> None:
         if "state_normalizer" in attributes and self.state_normalizer is None:

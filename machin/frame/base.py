@@ -188,6 +188,13 @@ class TorchFramework:
         names = self._model_files()
         return {name: f"{name}_target" for name in names if f"{name}_target" in names}
 
+    def _notes(self) -> dict[str, Any]:
+        """What the models cannot be used without. `load` hands it to `_take_notes`."""
+        return {}
+
+    def _take_notes(self, notes: Mapping[str, Any]) -> None:
+        pass
+
     def _check_saved_models(self, attributes: list[str], source: str) -> None:
         """Refuse a version, given the attributes of the models that it holds."""
 

@@ -1,8 +1,10 @@
 """Both config factories of an `Algorithm`, derived from its constructor's signature."""
 
 import inspect
+import re
 import typing
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from machin.config.environments import factory
 from machin.config.files import writable
 from machin.config.mapping import plain
 from machin.config.references import caller_classes, classes_in, dotted_path, resolve
-from machin.errors import ConfigError
+from machin.errors import ConfigError, nearest
 from machin.frame.devices import parse_device
 
 _REQUIRED = inspect.Parameter.empty
@@ -30,24 +32,26 @@ _REFERENCES: dict[str, tuple[type, Any]] = {
 
 def _split(cls: Any) -> tuple[dict[str, Argument], dict[str, Argument]]:
     """The constructor's models, in order, and its other arguments."""
+    arguments, own = signature_of(cls), inspect.signature(cls).parameters
     declared = {*cls._is_top, *cls._is_restorable}
+    reachable = {
+        n: a for n, a in arguments.items() if a.positional or n in own or n not in declared
+    }
 
-    def is_model(name: str, argument: Argument) -> bool:
+    def annotated(argument: Argument) -> bool:
         kinds = typing.get_args(argument.annotation) or [argument.annotation]
-        annotated = any(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds)
-        unexplained = argument.annotation is Any and argument.default is _REQUIRED
-        return name in declared or annotated or (unexplained and not models.keys() >= declared)
+        return any(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds)
 
-    models: dict[str, Argument] = {}
-    others: dict[str, Argument] = {}
-    for name, argument in signature_of(cls).items():
-        follows_others = any(other.positional for other in others.values())
-        leading = argument.positional and not follows_others and name not in _REFERENCES
-        if leading and is_model(name, argument):
-            models[name] = argument
-        elif name not in declared:  # a parent's model that this class supplies itself
-            others[name] = argument
-    return models, others
+    known = [n for n, a in reachable.items() if n in declared or annotated(a)]
+    # Required arguments without a hint stand for the declared models that no name accounts for.
+    unnamed = [n for n, a in reachable.items() if a.annotation is Any and a.default is _REQUIRED]
+    lacking = sum(not n.endswith("_target") for n in declared) - len(known)
+    chosen = {
+        *known,
+        *[n for n in unnamed if n not in known][: max(0, lacking)],
+    } - _REFERENCES.keys()
+    models = {name: argument for name, argument in reachable.items() if name in chosen}
+    return models, {name: argument for name, argument in reachable.items() if name not in chosen}
 
 
 def _defaults(cls: Any) -> dict[str, Any]:
@@ -71,6 +75,9 @@ def generate(cls: Any, config: Any) -> Any:
     if not isinstance(config, Mapping):
         raise ConfigError(f"a config is a dict or a Config, not {type(config).__name__}.")
     filled = plain(config)
+    for key in () if "frame_config" in filled else filled:
+        if nearest(key, ["frame_config"], cutoff=0.85):
+            raise ConfigError(f"{key}: unknown key. Did you mean frame_config?")
     given = validate("frame_config", filled.get("frame_config") or {}, dict[str, Any])
     defaults = _defaults(cls)
     refuse_unknown("frame_config.", given, defaults, "key")
@@ -89,8 +96,9 @@ def check_action_space(cls: Any, space: Space[Any]) -> None:
 
 
 def build(cls: Any, config: Any, model_device: str | torch.device) -> Any:
-    config = plain(generate(cls, config))
-    frame, values = config["frame"], dict(config["frame_config"])
+    frame = generate(cls, config)["frame"]
+    config = plain(config)
+    values = dict(config.get("frame_config") or {})
     name = frame.__name__ if isinstance(frame, type) else str(frame).replace(":", ".")
     if name.rpartition(".")[2].lower() not in (base.__name__.lower() for base in cls.__mro__):
         raise ConfigError(f"frame: this config describes {name}, not {cls.__name__}.")
@@ -99,38 +107,60 @@ def build(cls: Any, config: Any, model_device: str | torch.device) -> Any:
         with factory(config["env"])() as env:
             env_spaces = env.observation_space, env.action_space
         check_action_space(cls, env.action_space)
-    lists = [values.pop(key) for key in _MODEL_KEYS]
+    lists = [values.pop(key, None) for key in _MODEL_KEYS]
     keywords = _keywords(cls, values, device)
-    models = _models(cls, lists, env_spaces)
-    agent = cls(*(model if model is None else model.to(device) for model in models), **keywords)
+    models = [m if m is None else m.to(device) for m in _models(cls, lists, env_spaces)]
+    agent = _instantiate(cls, dict(zip(_split(cls)[0], models, strict=True)), keywords)
     if env_spaces:
         agent.set_spaces(*env_spaces)
-    agent._saving.config = writable(config, describe=True)
+    # The class itself, because the config may name only its parent.
+    shipped = cls.__module__.startswith("machin.")
+    described = {"frame": cls.__name__ if shipped else cls, "frame_config": {}}
+    agent._saving.config = writable(
+        described | config | {"frame": described["frame"]}, describe=True
+    )
     return agent
 
 
+def _instantiate(cls: Any, models: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    arguments = signature_of(cls)
+    positions = (name for name, argument in arguments.items() if argument.positional)
+    leading = [models.pop(name) for name in list(takewhile(models.__contains__, positions))]
+    while True:
+        try:
+            return cls(*leading, **models, **keywords)
+        except TypeError as error:
+            # A subclass that fixes a parent's keyword still inherits it in its generated config.
+            found = re.search(r"multiple values for (?:keyword )?argument '(\w+)'", str(error))
+            if not found or found[1] not in keywords:
+                raise
+            if keywords.pop(found[1]) != arguments[found[1]].default:
+                raise ConfigError(
+                    f"frame_config.{found[1]}: {cls.__name__} sets it itself."
+                ) from None
+
+
 def _keywords(cls: Any, values: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """The arguments that differ from their defaults; a subclass may fix the others itself."""
     args = validate("frame_config.criterion_args", values.pop("criterion_args", None) or [], list)
     kwargs = validate(
         "frame_config.criterion_kwargs", values.pop("criterion_kwargs", None) or {}, dict
     )
-    keywords, arguments = {}, _split(cls)[1]
-    for name, value in values.items():
-        argument, where = arguments[name], f"frame_config.{name}"
-        if name == "criterion" and value is None and (args or kwargs):
-            value = nn.MSELoss
+    if args or kwargs:
+        values["criterion"] = values.get("criterion") or nn.MSELoss
+    keywords = {}
+    for name, argument in _split(cls)[1].items():
+        value, where = values.get(name), f"frame_config.{name}"
+        if value is None and argument.default is _REQUIRED:
+            raise ConfigError(f"{where}: {cls.__name__} needs a value.")
         is_instance = name == "criterion" and isinstance(value, nn.Module) and not (args or kwargs)
         if name in _REFERENCES and value is not None and not is_instance:
             kind, home = _REFERENCES[name]
             value = resolve(value, kind, where, caller_classes(kind) | classes_in(home, kind))
             if name == "criterion":
                 value = _construct(value, args, kwargs, where).to(device)
-        if value is None and argument.default is _REQUIRED:
-            raise ConfigError(f"{where}: {cls.__name__} needs a value.")
-        simple = type(value) is type(argument.default) and isinstance(value, int | float | str)
-        if not (value is argument.default or (simple and value == argument.default)):
-            keywords[name] = validate(where, value, argument.annotation)
+        if name in values:
+            is_default = value is argument.default
+            keywords[name] = value if is_default else validate(where, value, argument.annotation)
     return keywords
 
 

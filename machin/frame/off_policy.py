@@ -16,6 +16,8 @@ from machin.frame.algorithm import Algorithm, Criterion, OptimizerClass
 
 __all__ = ["OffPolicyAlgorithm"]
 
+_RATE = 0.005
+
 
 class OffPolicyAlgorithm(Algorithm):
     """Adds target networks, which follow their online networks after each update.
@@ -31,13 +33,15 @@ class OffPolicyAlgorithm(Algorithm):
         optimizer: OptimizerClass = Adam,
         criterion: Criterion | None = None,
         *,
-        update_rate: Fraction | None = 0.005,
+        update_rate: Fraction | None = _RATE,
         update_steps: Count | None = None,
         **options: Any,
     ) -> None:
         super().__init__(optimizer, criterion, **options)
         if update_rate is None and update_steps is None:
             raise ConfigError("update_rate and update_steps cannot both be None.")
+        if update_steps is not None and update_rate not in (None, _RATE):
+            raise ConfigError("update_rate has no effect beside update_steps. Set one to None.")
         self.update_rate = update_rate
         self.update_steps = update_steps
         self._target_count = 0

@@ -183,6 +183,7 @@ def save(
     encoder = Encoder() if blocking else Encoder(hold)
     models = {name: getattr(framework, name) for name in stems}
     tree = {"extra": encoder.encode(extra, "extra"), "training": None}
+    tree["notes"] = encoder.encode(framework._notes(), "notes")
     for message in undeclared(framework):
         saving.warn_once(message)
     if not models_only:
@@ -205,7 +206,7 @@ def save(
     }
     weights = {stems[name]: (name, weights_of(model, name, hold)) for name, model in models.items()}
     write = partial(
-        commit, storage, Contents(label, weights, tree, encoder.tensors, encoder.chunks, header)
+        commit, storage, Contents(label, weights, tree, encoder.finish(), encoder.chunks, header)
     )
     if blocking:
         write()
@@ -242,6 +243,7 @@ def load(
     with Restore(f"version {loaded.record.version} in {storage}") as restore:
         for name, stem in stems.items():
             restore.model(getattr(framework, name), loaded.weights[stem], name)
+    framework._take_notes(loaded.notes)
     return loaded.record
 
 
@@ -265,6 +267,8 @@ def resume(
     with Restore(source) as restore:
         for name, stem in stems.items():
             restore.model(getattr(framework, name), loaded.weights[stem], name)
+        for value in vars(framework).values():
+            restore.reserve(held for held in _holders(value) if isinstance(held, nn.Module))
         for name in names:
             restore.attribute(framework, name, training["attributes"][name])
         for kind in ("optimizers", "lr_schedulers"):
@@ -277,6 +281,7 @@ def resume(
             restore.value(live, saved, kind)
         restore.on_failure(rng.set_state, rng.get_state())
         rng.set_state(training["generators"])
+    framework._take_notes(loaded.notes)
     if unused := [name for name in training["attributes"] if name not in names]:
         logger.warning("%s also holds %s, which nothing declares now.", source, ", ".join(unused))
     if loaded.manifest and (then := loaded.manifest.libraries.get("torch")) != torch.__version__:

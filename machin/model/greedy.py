@@ -1,5 +1,6 @@
 """The most likely action of an actor that only knows how to sample."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from machin.log import logger
+
+
+@functools.cache
+def _warn_of_sampling() -> None:
+    logger.warning(
+        "the actor samples in a way that has no known centre, so its greedy actions are random. "
+        "Have it return the best action while self.training is false."
+    )
+
 
 class Greedy(TorchFunctionMode):
     """Within this block, a random draw gives the centre of its distribution.
@@ -15,6 +26,15 @@ class Greedy(TorchFunctionMode):
     That covers categorical and Bernoulli draws (the mode) and normal, Beta and Dirichlet ones
     (the mean), whether they come from `torch.distributions` or are written by hand.
     """
+
+    def __enter__(self) -> "Greedy":
+        self._generator = torch.get_rng_state()
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        if not torch.equal(self._generator, torch.get_rng_state()):
+            _warn_of_sampling()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,13 +28,15 @@ class Moments(nn.Module):
 
     def observe(self, rows: Tensor) -> None:
         """Merge in a batch (Chan, Golub and LeVeque, 1979)."""
-        count, mean, variance = self.count, self.mean, self.variance
-        rows = rows.detach().to(mean)
-        share = len(rows) / count.add_(len(rows)).item()
-        row_variance, row_mean = torch.var_mean(rows, 0, correction=0)
-        shift = row_mean - mean
-        mean.add_(shift, alpha=share)
-        variance.lerp_(row_variance, share).addcmul_(shift, shift, value=share * (1 - share))
+        if not self.mean.is_cpu:
+            self.cpu()  # it is read through NumPy, whose small sums cost a fifth of torch's
+        count, mean, variance = (buffer.numpy() for buffer in self.buffers())
+        values = rows.detach().to("cpu", torch.float64).numpy()
+        count += len(values)
+        share, center = len(values) / count, values.sum(0) / len(values)
+        spread, shift = np.square(values - center).sum(0) / len(values), center - mean
+        mean += share * shift
+        variance += share * (spread - variance + (1 - share) * shift * shift)
 
     def scale(self, value: Tensor) -> Tensor:
         deviation = (self.variance + _EPSILON).sqrt().to(value)

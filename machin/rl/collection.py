@@ -9,17 +9,20 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from machin import rng
 from machin.engine import Events, State
-from machin.env.batch import Environments, Step, column
+from machin.env.batch import Environments, Step
 from machin.env.spaces import to_actions, uniform_actions
 from machin.errors import CheckpointError, TrainingError
 from machin.frame import Algorithm, Batch
+from machin.frame.buffers.buffer import Key
 from machin.log import logger
 
 # Compiling pays for itself after about this many calls of train_step.
 _AUTO_COMPILE_STEPS = 15_000
+_TYPES = {"reward": np.float32, "terminal": np.bool_, "truncated": np.bool_, "env": np.int64}
 
 
 @dataclass
@@ -39,19 +42,21 @@ class Collection:
 
     def __init__(self, agent: Algorithm, envs: Environments, plan: Plan) -> None:
         self.agent, self.envs, self.plan = agent, envs, plan
-        self._indices = torch.arange(envs.count)[:, None]
+        self._all = list(range(envs.count))
+        self._form: object = None  # of the tensors that were last stored the long way
         self._returns = [0.0] * envs.count  # of the episodes in progress
         self._lengths = [0] * envs.count
         self._beginning = list(range(envs.count))
         self._episodes = 0
+        self._rates = self._learning_rates()
         self._recent: dict[str, list[float]] = defaultdict(list)  # since the epoch began
 
-    def begin(self, state: State, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, max_steps: int, saved: Mapping[str, Any] | None) -> None:
         plan, agent = self.plan, self.agent
         if saved is not None:
             self._continue(saved)
             return
-        self._horizon = plan.schedule_steps or state.max_steps
+        self._horizon = plan.schedule_steps or max_steps
         rounds = max(0, self._horizon - plan.warmup_steps) / plan.update_every
         steps = rounds * plan.updates * agent._steps_per_update(plan.update_every)
         agent.compile = steps >= _AUTO_COMPILE_STEPS if plan.compile == "auto" else plan.compile
@@ -78,6 +83,9 @@ class Collection:
         ):
             if asked not in (None, kept):
                 logger.warning("the run keeps %s=%s, which it began with.", name, kept)
+        if self._rates not in (saved["rates"], self._learning_rates()):
+            logger.warning("the run keeps its own learning rates, which were %s.", saved["rates"])
+        self._rates = saved["rates"]
         self._returns, self._lengths = saved["returns"], saved["lengths"]
         self._beginning, self._episodes = saved["beginning"], saved["episodes"]
         self._recent = defaultdict(list, saved["recent"])
@@ -86,6 +94,9 @@ class Collection:
         for env in restarted:
             self._returns[env], self._lengths[env] = 0.0, 0
         self._beginning = sorted({*self._beginning, *restarted})
+
+    def _learning_rates(self) -> list[float]:
+        return [float(group["lr"]) for item in self.agent.optimizers for group in item.param_groups]
 
     def _kind(self) -> str:
         vector = " as a vector environment" if hasattr(self.envs, "env") else ""
@@ -97,6 +108,7 @@ class Collection:
             "seed": self.seed,
             "horizon": self._horizon,
             "compile": self.agent.compile,
+            "rates": self._rates,
             "returns": self._returns,
             "lengths": self._lengths,
             "beginning": self._beginning,
@@ -116,19 +128,10 @@ class Collection:
         if state.step < plan.warmup_steps and not agent.on_policy and len(outputs) == 1:
             outputs["action"] = uniform_actions(outputs["action"], envs.action_space)
         step = envs.step(to_actions(outputs["action"], envs.action_space, envs.count))
-        batch = Batch(
-            outputs,
-            state=observed,
-            next_state=step.next_state,
-            reward=column(step.reward, np.float32),
-            terminal=column(step.terminal, np.bool_),
-            truncated=column(step.truncated, np.bool_),
-            env=self._indices,
-        )
-        rows = range(envs.count) if step.real is None else step.real
+        rows = self._all if step.real is None else step.real
         if not rows:
             return False
-        agent.store_batch(batch if step.real is None else batch.map(lambda field: field[rows]))
+        self._store(observed, outputs, step)
         state.step += len(rows)
         agent.advance(len(rows), min(1.0, state.step / self._horizon))
         for env in rows:
@@ -138,6 +141,26 @@ class Collection:
         for _ in range(plan.updates * (min(rounds, 1) if agent.on_policy else rounds)):
             self._update(state)
         return state.crossed(plan.log_every) or state.crossed(plan.eval_every)
+
+    def _store(self, observed: dict[str, Tensor], outputs: dict[str, Tensor], step: Step) -> None:
+        agent = self.agent
+        scalars = {"reward": step.reward, "terminal": step.terminal, "truncated": step.truncated}
+        tensors = (*outputs.values(), *observed.values(), *step.next_state.values())
+        form = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        if step.real is None and form == self._form:
+            flat: dict[Key, Any] = {("env",): self._all}
+            for name, value in (*scalars.items(), *outputs.items()):
+                flat[name,] = value
+            for key, value in observed.items():
+                flat["state", key], flat["next_state", key] = value, step.next_state[key]
+            if agent.replay_buffer._store_like_the_last(flat, len(self._all)):
+                return
+        batch = Batch(outputs, state=observed, next_state=step.next_state)
+        for name, values in (*scalars.items(), ("env", self._all)):
+            batch[name] = torch.from_numpy(np.array(values, _TYPES[name])[:, None])
+        agent.store_batch(batch if step.real is None else batch.map(lambda field: field[step.real]))
+        if agent._stores_as_given() and all(value.is_cpu for value in outputs.values()):
+            self._form = form
 
     def _count(self, state: State, step: Step, env: int) -> None:
         self._returns[env] += step.reward[env]
@@ -170,6 +193,11 @@ class Collection:
         state.metrics["episodes"] = self._episodes
         state.metrics.update((name, fmean(values)) for name, values in self._recent.items())
         self._recent.clear()
+        if self._horizon <= state.step < state.max_steps and 0 in self._learning_rates():
+            self.agent._saving.warn_once(
+                f"a learning rate has been 0 since its schedule ended, at step {self._horizon} or "
+                "before. A run that may be extended needs a larger schedule_steps from its start."
+            )
 
 
 def _named(result: Any) -> dict[str, float]:

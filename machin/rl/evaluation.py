@@ -1,5 +1,6 @@
 """The returns of an agent's greedy policy."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,8 @@ from machin import rng
 from machin.arguments import Count, Seed, checked
 from machin.config.environments import Env, factory
 from machin.engine import Events
+from machin.env.batch import in_training
+from machin.env.resumable import layers
 from machin.env.spaces import from_list, to_actions
 from machin.errors import ConfigError
 from machin.frame import Algorithm
@@ -21,15 +24,31 @@ _MAX_EPISODE_STEPS = 100_000
 
 def open_envs(env: Any, episodes: int, stack: ExitStack) -> list[Env]:
     """Environments for playing `episodes`. Those made here are closed with `stack`."""
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise ConfigError("a vector environment cannot be evaluated on. It needs eval_env: an id.")
     if isinstance(env, gymnasium.Env):
-        return [env]
-    make = factory(env)
-    envs = [stack.enter_context(make())]
-    while len(envs) < min(episodes, _SIDE_BY_SIDE):
-        envs.append(stack.enter_context(make()))
-        if envs[-1] is envs[0]:
+        envs = [_copy(env) if id(env.unwrapped) in in_training else env]
+    else:
+        make = factory(env)
+        envs = [stack.enter_context(make()) for _ in range(min(episodes, _SIDE_BY_SIDE))]
+        if len(set(map(id, envs))) < len(envs):
             raise ConfigError("the env function must make a new environment at each call.")
+    if envs[0] is not env and any("obs_rms" in vars(layer) for layer in layers(envs[0])):
+        logger.warning(
+            "evaluation makes a NormalizeObservation wrapper without the statistics of training, "
+            "so its returns mislead. Use the algorithm's normalize_state instead."
+        )
     return envs
+
+
+def _copy(env: Env) -> Env:
+    """A runner's environment is in the middle of an episode, which must go on undisturbed."""
+    try:
+        return copy.deepcopy(env)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise ConfigError(
+            f"env cannot be copied for evaluation ({error}). Pass another."
+        ) from error
 
 
 def play(

@@ -1,6 +1,5 @@
 """`EnvRunner`: the engine's front door for environments."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,11 +17,11 @@ from machin.engine import (
     Callback,
     CheckpointCallback,
     EvaluationCallback,
-    EventDispatcher,
     MetricsCallback,
     ProgressCallback,
     State,
 )
+from machin.engine.dispatcher import claims_callbacks
 from machin.engine.loop import Engine
 from machin.env.batch import Environments, EnvList, Vectorized
 from machin.errors import ConfigError
@@ -42,6 +41,7 @@ class EnvRunner:
     steps. docs/training.md describes the keywords.
     """
 
+    @claims_callbacks
     @checked
     def __init__(
         self,
@@ -84,7 +84,7 @@ class EnvRunner:
             envs = _open(env, num_envs, self._owned)
             agent.set_spaces(envs.observation_space, envs.action_space)
             if eval_every is not None:
-                source = _evaluation_source(env) if eval_env is None else eval_env
+                source = env if eval_env is None else eval_env
                 self._eval_envs = open_envs(source, eval_episodes, self._owned)
             self._owned = self._owned.pop_all()
         self._eval_episodes = eval_episodes
@@ -94,30 +94,24 @@ class EnvRunner:
         )
         self._collection = Collection(agent, envs, plan)
 
-        def missing(kind: type) -> bool:
-            serving = EventDispatcher()._serving(callbacks)
-            return not any(isinstance(callback, kind) for callback in serving)
-
-        stock: list[Callback] = []
+        own, defaults = list(callbacks), list[Callback]()
         if eval_every is not None:
-            stock.append(EvaluationCallback(self._evaluate, eval_every))
+            own.append(EvaluationCallback(self._evaluate, eval_every))
         if out is not None:
             name = describe(env)
             train = vars(plan) | {"num_envs": envs.count, "eval_episodes": eval_episodes}
             train |= {"checkpoint_every": checkpoint_every, "keep": keep, "out": out}
             self._record = ConfigCallback(agent, name, train | {"eval_env": describe(eval_env)})
-            stock.append(self._record)
-            if missing(MetricsCallback):
-                stock.append(MetricsCallback())
-            if missing(CheckpointCallback):
-                metric = None if eval_every is None else "eval_return"
-                stock.append(CheckpointCallback(checkpoint_every, keep=keep, metric=metric))
             task = name.get("id") if isinstance(name, Mapping) else name
-            stock.append(CurveCallback(type(agent).__name__ + (f" on {task}" if task else "")))
-        if progress and missing(ProgressCallback):
-            stock.append(ProgressCallback(["return", "eval_return"]))
+            metric = None if eval_every is None else "eval_return"
+            own.append(self._record)
+            defaults.append(MetricsCallback())
+            defaults.append(CheckpointCallback(checkpoint_every, keep=keep, metric=metric))
+            defaults.append(CurveCallback(type(agent).__name__ + (f" on {task}" if task else "")))
+        if progress:
+            defaults.append(ProgressCallback(["return", "eval_return"]))
         directory = None if out is None else Path(out).expanduser()
-        self._engine = Engine(agent, self._collection, directory, [*callbacks, *stock])
+        self._engine = Engine(agent, self._collection, directory, own, defaults)
         self.state.model = next(iter(agent.top_models), None)
         self.state.optimizer = next(iter(agent.optimizers), None)
 
@@ -162,17 +156,3 @@ def _open(env: Any, count: int | None, owned: ExitStack) -> Environments:
     if len(set(map(id, made))) < len(made):
         raise ConfigError("the env function must make a new environment at each call.")
     return EnvList(made)
-
-
-def _evaluation_source(env: Any) -> Any:
-    """Evaluation never uses the training environments, which are in the middle of episodes."""
-    if isinstance(env, VectorEnv):
-        raise ConfigError("with a vector environment, eval_every needs eval_env, such as an id.")
-    if not isinstance(env, gymnasium.Env):
-        return env
-    try:
-        return copy.deepcopy(env)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise ConfigError(
-            f"env cannot be copied for evaluation ({error}). Pass eval_env."
-        ) from error

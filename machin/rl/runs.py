@@ -63,7 +63,7 @@ def complete(config: Mapping[str, Any]) -> Config:
     refuse_unknown("", config, _SECTIONS, "key")
     cls = algorithm_of(config)
     filled = cls.generate_config(Config(config))
-    filled["frame"] = cls.__name__ if cls in shipped().values() else writable(config["frame"])
+    filled["frame"] = cls.__name__ if cls in shipped().values() else writable(cls)
     arguments = {k: v for k, v in signature_of(EnvRunner).items() if k not in _NOT_IN_FILES}
     given = validate("train", filled.get("train") or {}, dict[str, Any])
     refuse_unknown("train.", given, ["steps", *arguments], "key")
@@ -133,6 +133,9 @@ def read_run(run: Path, override: Path | None = None) -> Config:
             f"the agent or the environment of {run} was built in Python. Describe them in a file "
             "(frame, frame_config and env), and pass that with --config."
         )
+    # An object that was passed in the config is only described there, and playing needs none.
+    settings = config["frame_config"].items()
+    config["frame_config"] = {k: v for k, v in settings if not re.fullmatch(r"<\w+>", str(v))}
     return config
 
 

@@ -5,15 +5,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from machin.checkpoint.checksum import digest
-from machin.checkpoint.tensors import as_bytes
+from machin.checkpoint.tensors import as_array
 from machin.checkpoint.tree import Encoder, has_state
 from machin.errors import CheckpointError
 
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
+_MODULE_INTERNALS = vars(nn.Module()).keys()
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -24,13 +23,15 @@ def fingerprints(values: Mapping[str, Any]) -> dict[str, Any]:
 def _walk(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     if id(value) in parents or isinstance(value, _CODE):
         return
-    children: Mapping[str, Any]
+    children: dict[str, Any]
     if isinstance(value, nn.Module):
         own = {key: item for key, item in vars(value).items() if key not in _MODULE_INTERNALS}
         members = own | value._parameters | value._buffers | value._modules
         children = {f".{key}": item for key, item in members.items()}
     elif has_state(value):
         children = {"": value.state_dict()}
+        if type(value).__module__.partition(".")[0] not in ("torch", "machin"):  # it may omit some
+            children |= {f".{key}": item for key, item in getattr(value, "__dict__", {}).items()}
     elif isinstance(value, Mapping):
         children = {f"[{key!r}]": item for key, item in value.items()}
     elif isinstance(value, list | tuple | deque):
@@ -53,11 +54,9 @@ def _mark(value: Any) -> Any:
         node = encoder.encode(value, "")
     except CheckpointError:
         return None
-    return repr(node), [_digest(tensor) for tensor in encoder.tensors.values()]
-
-
-def _digest(tensor: Tensor) -> str:
-    return digest(np.asarray(as_bytes(tensor).clone()).tobytes())
+    return repr(node), [
+        digest(as_array(t).tobytes()) for t in encoder.finish().values() if t.numel()
+    ]
 
 
 def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:

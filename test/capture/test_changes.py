@@ -81,7 +81,15 @@ CHANGES = {
     "weight decay": lambda a, _: a.qnet_optim.param_groups[0].update(weight_decay=0.5),
     "backward function": lambda a, _: a.set_backward_function(lambda loss: (-loss).backward()),
 }
-FREE = {"load", "resume", "learning rate", "tensor attribute in place", "backward function"}
+FREE = {
+    "shared memory",
+    "data replaced",
+    "load",
+    "resume",
+    "learning rate",
+    "tensor attribute in place",
+    "backward function",
+}
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -95,6 +103,30 @@ def test_change_takes_effect(change, graphs, tmp_path):
     agent = compare(lambda: DQN(Scaled(), batch_size=16, replay_size=1000), script)
     assert agent._learning.fallback is None
     assert len(graphs) == (1 if change in FREE else 2)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda net: net[0].register_forward_hook(lambda layer, inputs, output: output * 2),
+        lambda net: net[0].weight.register_hook(lambda grad: -grad),
+    ],
+)
+def test_hook_registered_later_takes_effect(register):
+    def script(agent):
+        agent.update()
+        register(agent.qnet)
+        agent.update()
+
+    assert "hooks" in compare(lambda: make("dqn"), script)._learning.fallback
+
+
+def test_models_converted_to_another_type_are_not_read_as_the_old_one():
+    agent = fill(make("dqn", compile=True))
+    agent.update()
+    agent.qnet_target.double()
+    with pytest.raises(RuntimeError, match="dtype"):  # as in an eager update
+        agent.update()
 
 
 def test_values_that_keep_changing_are_inputs(graphs):

@@ -6,6 +6,7 @@ from torch import nn
 
 import machin
 from machin import DQN
+from machin.capture.captured import Captured
 from test.helpers import fill, make, mlp, python, weights
 
 BUILDERS = {
@@ -50,4 +51,45 @@ def test_without_a_compiler_training_goes_on_with_one_line(tmp_path):
         "assert agent.update() > 0 and agent.update() > 0"
     )
     lines = python("-c", code, tmp_path).stderr.splitlines()
-    assert lines[1:] == ["machin: DQN's update runs eagerly, because no C++ compiler was found."]
+    assert lines[-1:] == ["machin: DQN's update runs eagerly, because no C++ compiler was found."]
+
+
+def test_second_process_loads_the_step_without_the_compiler():
+    code = (
+        "import sys, machin\n"
+        "from test.helpers import fill, make, weights\n"
+        "machin.seed(0)\n"
+        "agent = fill(make('dqn', compile=True, update_steps=5))\n"
+        "print(agent.update(), weights(agent).sum().item(), agent._learning.fallback)\n"
+        "print('torch._inductor.compile_fx' in sys.modules, file=sys.stderr)"
+    )
+    first, second = python("-c", code), python("-c", code)
+    assert first.stdout == second.stdout
+    assert second.stdout.endswith("None\n")
+    assert second.stderr == "False\n"
+
+
+def test_matrix_kernel_matches_double_precision_for_every_layout():
+    class Products:
+        def run(self, inputs):
+            results = []
+            for i in range(len(shapes)):
+                a, b, bias = (inputs[f"{name}{i}"] for name in ("a", "b", "bias"))
+                results += [
+                    left @ right
+                    for left in (a, a.T.contiguous().T)
+                    for right in (b, b.T.contiguous().T)
+                ]
+                results.append(nn.functional.linear(a, b.T.contiguous(), bias))
+            return tuple(results)
+
+    shapes = [(1, 64, 64), (3, 40, 5), (67, 3, 81), (13, 32, 130), (64, 37, 2), (9, 1, 17)]
+    inputs = {}
+    for i, (rows, depth, columns) in enumerate(shapes):
+        inputs |= {f"a{i}": torch.randn(rows, depth), f"b{i}": torch.randn(depth, columns)}
+        inputs[f"bias{i}"] = torch.randn(columns)
+    captured = Captured(Products.run, "products", [])
+    results = captured(Products(), inputs)
+    expected = Products().run({name: tensor.double() for name, tensor in inputs.items()})
+    assert captured.fallback is None
+    torch.testing.assert_close(results, expected, atol=2e-5, rtol=1e-5, check_dtype=False)

@@ -51,3 +51,21 @@ def test_misspelt_metric_deletes_nothing(tmp_path):
     with pytest.raises(CheckpointError, match="Did you mean score"):
         prune(tmp_path, last=1, best=1, metric="scor")
     assert versions(tmp_path) == [1, 2]
+
+
+def test_damaged_newest_version_does_not_evict_the_intact_one(tmp_path):
+    for version in (1, 2, 3):
+        Pair().save(tmp_path, version=version)
+    (tmp_path / "actor_3.pt").write_bytes(b"")
+    assert Pair().resume(tmp_path).version == 2
+    assert prune(tmp_path, last=1) == [1]
+
+
+def test_counter_restored_from_a_backup_does_not_age_a_new_save(tmp_path):
+    Pair().save(tmp_path, version=1)
+    backup = (tmp_path / "state/sequence").read_bytes()
+    for version in (2, 3, 4):
+        Pair().save(tmp_path, version=version)
+    (tmp_path / "state/sequence").write_bytes(backup)
+    Pair().save(tmp_path, version=5)
+    assert versions(tmp_path) == [1, 2, 3, 4, 5]

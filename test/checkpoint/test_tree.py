@@ -1,6 +1,7 @@
+import copy
 import random
 import struct
-from collections import Counter, OrderedDict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from machin import CheckpointError, TorchFramework
 from machin.checkpoint import Table
 from test.checkpoint.faulty import FaultyStorage
+from test.helpers import Pair
 
 DTYPES = [
     getattr(torch, name)
@@ -175,3 +177,39 @@ def test_cycle_is_refused():
     cycle.append(cycle)
     with pytest.raises(CheckpointError, match="contains itself"):
         through_a_save(cycle)
+
+
+Step = namedtuple("Step", "state reward")
+
+
+def test_replay_memory_of_many_small_values_keeps_its_types():
+    memory = deque((Step(np.full(2, i), np.float32(i)) for i in range(3000)), 5000)
+    table = {"inner": defaultdict(list, a=[torch.tensor(True), torch.ones(2, 2).double()])}
+    restored, other = through_a_save([memory, table])
+    assert exact(restored) == exact(memory)
+    assert exact(other) == exact(table)
+    assert other["inner"]["new"] == []
+
+
+def test_containers_are_shared_exactly_where_they_were_when_saved():
+    assert through_a_save([[1], [2]], [[]] * 2) == [[1], [2]]
+    first, second = through_a_save([[1]] * 2, [[], []])
+    assert first is second
+
+
+def test_alias_of_the_weights_does_not_overwrite_them(tmp_path):
+    class Keeper(Pair):
+        _is_stateful = ["best", "now", "before"]
+
+        def __init__(self):
+            super().__init__()
+            self.best = self.actor.state_dict()
+            self.now = self.before = np.zeros(2)
+
+    saved, other = Keeper(), Keeper()
+    saved.best, saved.now = copy.deepcopy(saved.best), np.ones(2)
+    saved.train().save(tmp_path)
+    other.resume(tmp_path)
+    assert torch.equal(other.actor.weight, saved.actor.weight)
+    assert torch.equal(other.best["weight"], saved.best["weight"])
+    assert (other.now[0], other.before[0]) == (1, 0)

@@ -117,3 +117,6 @@ def test_truncated_foreign_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(CheckpointError, match="qnet_target_0.pt cannot be read"):
         DQN(QNet()).load(tmp_path)
+    torch.save(QNet().state_dict(), tmp_path / "qnet_target_0.pt")
+    (tmp_path / "qnet_target_1.pt").write_bytes(path.read_bytes()[:200])
+    assert DQN(QNet()).load(tmp_path).version == 0

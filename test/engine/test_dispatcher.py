@@ -1,3 +1,5 @@
+from dataclasses import dataclass, field
+
 import pytest
 
 from machin import ConfigError, EnvRunner
@@ -94,3 +96,27 @@ def test_state_is_a_mapping_with_attributes():
     assert state.keys() >= {"model", "optimizer", "epoch", "step", "loss", "inputs", "metrics"}
     with pytest.raises(AttributeError, match="Did you mean epoch"):
         _ = state.epochs
+
+
+def test_runner_that_fails_to_build_leaves_no_callback_behind():
+    lost = Recorder()
+    with pytest.raises(ConfigError):
+        runner(callbacks=[lost], num_envs=0)
+    runner().fit(1)
+    assert not lost.steps
+
+
+def test_dataclass_is_a_callback():
+    @dataclass
+    class Until(Callback):
+        limit: int
+        seen: list = field(default_factory=list)
+
+        def on_train_batch_end(self, state):
+            self.seen.append(state.step)
+            if state.step == self.limit:
+                state.stop()
+
+    until = Until(limit=2)
+    runner().fit(9)
+    assert until.seen == [1, 2]

@@ -46,6 +46,8 @@ def test_callback_adds_a_metric_and_stops_the_run(tmp_path):
     assert runner(out=tmp_path).fit(100).step == 5
     assert [(row["step"], row["mine"]) for row in metrics_of(tmp_path)] == [(5, 10)]
     assert versions(tmp_path) == [5]
+    assert runner(out=tmp_path).fit(100).step == 5  # the same call again stays stopped
+    assert runner(out=tmp_path).fit(101).step == 101
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -154,3 +156,43 @@ def test_progress_shows_the_return_and_the_speed(terminal, monkeypatch, capsys, 
     shown = captured.err if terminal == "1" else caplog.text
     assert "6/6  return 3" in shown
     assert "steps/s" in shown
+
+
+def test_callback_meant_for_a_later_runner_does_not_displace_the_stock_one(tmp_path):
+    saving, first = CheckpointCallback(2), runner(out=tmp_path / "first")
+    runner(out=tmp_path / "second", callbacks=[saving])
+    first.fit(5)
+    assert versions(tmp_path / "first") == [5]
+
+
+def test_files_that_were_there_before_the_run_are_kept(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    runner(out=tmp_path).fit(1)
+    assert (tmp_path / "metrics.1.jsonl").read_text() == "mine"
+
+
+def test_fit_after_an_exception_returns_to_the_last_version(tmp_path):
+    class Once(Callback):
+        armed = True
+
+        def on_episode_end(self, state):  # between storing a transition and its update
+            if state.step == 12 and self.armed:
+                self.armed = False
+                raise OSError
+
+    agents = []
+    for name in ("whole", "parts"):
+        torch.manual_seed(0)
+        callbacks = [Once()] if name == "parts" else []
+        run = runner(out=tmp_path / name, checkpoint_every=5, callbacks=callbacks)
+        if callbacks:
+            with pytest.raises(OSError):  # noqa: PT011
+                run.fit(20)
+        agents.append(run.fit(20).framework)
+    assert same_weights(*agents)
+    assert metrics_of(tmp_path / "whole") == metrics_of(tmp_path / "parts")
+
+
+def test_run_resumes_without_its_evaluation(tmp_path):
+    runner(out=tmp_path, eval_every=2).fit(4)
+    assert runner(out=tmp_path, checkpoint_every=1).fit(9).step == 9

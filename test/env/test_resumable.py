@@ -39,6 +39,26 @@ class SelfSaving(Counting):
         self.time, self.fresh = state["time"], False
 
 
+class Replayable(SelfSaving):
+    step = Counting.step
+
+
+class Bonus(gymnasium.RewardWrapper):
+    """Saves its own counter, and nothing of the environment inside."""
+
+    count = 0
+
+    def reward(self, reward):
+        self.count += 1
+        return reward + self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -49,6 +69,8 @@ class SelfSaving(Counting):
             wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
         ),
         lambda: wrappers.TimeLimit(SelfSaving(), 30),
+        lambda: Bonus(gymnasium.make("CartPole-v1")),
+        lambda: wrappers.FrameStackObservation(wrappers.TimeLimit(Replayable(), 30), 3),
     ],
 )
 @pytest.mark.parametrize("before", [0, 3, 70])
@@ -69,5 +91,5 @@ def test_replay_that_differs_warns_and_starts_a_new_episode(caplog):
     env.reset()
     play(env, 3)
     assert other.load_state_dict(env.state_dict()) == [0]
-    assert not other.exact
+    assert other.restarted
     assert "not exact" in warnings_in(caplog)[0]

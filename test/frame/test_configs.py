@@ -95,6 +95,10 @@ def test_variant_gets_its_own_and_its_parents_keys():
         (dqn(schedules={"epsilom": {"end": 0}}), "Did you mean epsilon"),
         (dqn() | {"frame": "PPO"}, "describes PPO"),
         ({}, "name a model"),
+        ({"frame_confg": {}}, "Did you mean frame_config"),
+        (dqn(update_steps=5, update_rate=0.5), "update_rate has no effect"),
+        (dqn(epsilon_decay=0.5, schedules={"epsilon": {"end": 0}}), "epsilon_decay has no effect"),
+        ({"env": {"id": "FrozenLake-v1", "kwargs": {"map_name": "9x9"}}}, "cannot be made"),
         ({"env": "Pendulum-v1"}, "DQN needs a Discrete action space, but this one is continuous"),
         ({"env": "CartPol-v1"}, "Did you mean CartPole-v1"),
     ],
@@ -109,3 +113,38 @@ def test_constructors_refuse_unknown_keywords(cls):
     models = [Net(4)] * (1 if cls is DQN else 2)
     with pytest.raises(ConfigError, match=f"{cls.__name__}, discont: .* Did you mean discount"):
         cls(*models, discont=0.9)
+
+
+def test_value_in_the_config_wins_over_a_variants_default_or_is_refused():
+    class Hasty(DQN):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **({"discount": 0.5} | options))
+
+    assert Hasty.init_from_config(dqn()).discount == 0.5
+    assert Hasty.init_from_config(dqn(discount=0.99)).discount == 0.99
+    assert Warm.init_from_config(Warm.generate_config(dqn())).mode == "vanilla"
+    with pytest.raises(ConfigError, match="mode: Warm sets it itself"):
+        Warm.init_from_config(dqn(mode="fixed_target"))
+
+
+class After(DQN):
+    def __init__(self, net, tau, **options):
+        super().__init__(net, **options)
+        self.tau = tau
+
+
+class Before(After):
+    def __init__(self, tau: float, qnet, **options):
+        super().__init__(qnet, tau, **options)
+
+
+class ByKeyword(After):
+    def __init__(self, *, qnet, tau, **options):
+        super().__init__(qnet, tau, **options)
+
+
+@pytest.mark.parametrize("cls", [After, Before, ByKeyword])
+def test_models_are_found_wherever_a_constructor_takes_them(cls):
+    agent = cls.init_from_config(DQN.generate_config(dqn()) | dqn(tau=2))
+    assert (type(agent.qnet), agent.tau) == (Net, 2)
+    assert agent._saving.config["frame"] == f"{__name__}.{cls.__name__}"

@@ -11,8 +11,10 @@ from torch import nn
 import machin
 from machin import DQN, PPO, SAC, Algorithm, ConfigError, EnvRunner
 from machin.frame import call
+from machin.model import StochasticActor
 from machin.rl import evaluate
-from test.helpers import Counting, limited, make, metrics_of, same_weights
+from machin.utils.conf import load_config_file
+from test.helpers import Counting, limited, make, metrics_of, same_weights, warnings_in
 
 
 def stored(agent):
@@ -185,3 +187,37 @@ def test_bad_input_is_named_and_writes_nothing(env, options, message, tmp_path):
 def test_network_with_the_wrong_number_of_actions_is_named():
     with pytest.raises(ConfigError, match=r"shape \[1, 2\], but returns .*\[1, 3\]"):
         EnvRunner(DQN(nn.Linear(4, 3)), "CartPole-v1").fit(1)
+
+
+def test_evaluating_on_the_training_instance_does_not_disturb_it():
+    agent, env = make("dqn", inputs=1), limited(5)
+    runner = EnvRunner(agent, env, eval_every=2, eval_env=env, progress=False)
+    runner.fit(3)
+    assert evaluate(agent, env, 1) == [5]
+    runner.fit(5)
+    assert [row[1:3] for row in stored(agent)] == [[i, i + 1] for i in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"), [({}, "CartPole-v1"), ({"max_episode_steps": 5}, None)]
+)
+def test_instance_is_recorded_by_its_id_only_if_that_makes_the_same(options, named, tmp_path):
+    EnvRunner(make("dqn"), gymnasium.make("CartPole-v1", **options), out=tmp_path).fit(1)
+    assert load_config_file(tmp_path / "config.yaml")["env"] == named
+
+
+def test_training_on_with_a_spent_learning_rate_warns(caplog):
+    agent = make("dqn", inputs=1, schedules={"learning_rate": {"end": 0}})
+    runner = EnvRunner(agent, limited, log_every=2, progress=False)
+    runner.fit(4)
+    assert not warnings_in(caplog)
+    runner.fit(10)
+    assert "schedule_steps" in warnings_in(caplog)[0]
+
+
+def test_loaded_agent_keeps_to_the_bounds_it_was_trained_with(tmp_path):
+    trained, loaded = (PPO(StochasticActor(3, spaces.Box(-2, 2)), nn.Linear(3, 1)) for _ in "ab")
+    trained.actor.layers[-1].bias.data.fill_(5)
+    EnvRunner(trained, "Pendulum-v1", out=tmp_path).fit(1)
+    loaded.load(tmp_path / "checkpoints")
+    assert loaded.predict(np.zeros(3)).tolist() == [2]

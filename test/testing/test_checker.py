@@ -31,6 +31,27 @@ class Draws(Pair):
         self.projection = torch.randn(2)
 
 
+class Omits(Pair):
+    _is_stateful = ["count", "clock"]
+
+    class Clock:
+        ticks = 0
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def __init__(self):
+        super().__init__()
+        self.clock = self.Clock()
+
+    def train(self):
+        self.clock.ticks += 1
+        super().train().actor.eval()
+
+
 class Undeclared(Pair):
     optimizers = []
 
@@ -58,6 +79,7 @@ class Outside(Pair):
         (Forgets, 'training changes "count", but nothing saves it'),
         (Hides, 'training changes "actor.seen"'),
         (Draws, 'the constructor draws "projection"'),
+        (Omits, 'training changes "clock.ticks"'),
         (Undeclared, 'does not save "optimizer"'),
         (Misspelt, 'declares "critc" .* Did you mean critic'),
         (Bypasses, "3 of 3 backward passes bypass"),

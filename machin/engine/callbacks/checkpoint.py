@@ -78,8 +78,8 @@ class CheckpointCallback(Callback):
         self._unpruned = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best}
+        return {"best": self._best, "by": (self.metric, self.mode)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._best = list(state["best"])
+        self._best = list(state["best"]) if state["by"] == (self.metric, self.mode) else []
         self._ranked = bool(self._best)

@@ -21,6 +21,8 @@ from machin.model import QNetwork
 
 __all__ = ["DQN"]
 
+_DECAY = 0.9999
+
 
 class DQN(OffPolicyAlgorithm):
     """`qnet` maps a state to the value of each action, `[B, actions]`.
@@ -46,11 +48,13 @@ class DQN(OffPolicyAlgorithm):
         criterion: Criterion | None = None,
         *,
         learning_rate: NonNegative = 1e-3,
-        epsilon_decay: Fraction = 0.9999,
+        epsilon_decay: Fraction = _DECAY,
         mode: Literal["double", "fixed_target", "vanilla"] = "double",
         **options: Any,
     ) -> None:
         super().__init__(optimizer, criterion, **options)
+        if epsilon_decay != _DECAY and "epsilon" in self._schedule_specs:
+            raise ConfigError("epsilon_decay has no effect beside schedules.epsilon. Drop one.")
         self.mode = mode
         self.epsilon = 1.0
         self.epsilon_decay = epsilon_decay
@@ -82,7 +86,7 @@ class DQN(OffPolicyAlgorithm):
         if not self.replay_buffer.size():
             return 0.0
         losses = self.learn(None, [] if update_value else [self.qnet_optim], update_target)
-        return first(tuple(losses.values()))
+        return losses["value_loss"] if "value_loss" in losses else next(iter(losses.values()))
 
     def policy(self, state: Mapping[str, Tensor], explore: bool) -> dict[str, Tensor]:
         return {"action": first(self._choose(state, explore, False))}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam
+from torch.optim import Adam, Optimizer
 
 from machin.arguments import Count, Finite, Fraction, Natural, NonNegative, checked
 from machin.errors import ConfigError
@@ -106,23 +106,31 @@ class PPO(Algorithm):
         if buffer.dropped:
             self._saving.warn_once("a rollout is longer than replay_size, so its start is lost.")
         rows = buffer.all_rows()
-        self._annotate(rows)
-        history = []
-        for step, minibatch in enumerate(self._minibatches(rows)):
-            skip = []
-            if not (update_policy and (self.epochs or step < self.actor_update_times)):
-                skip.append(self.actor_optim)
-            if not (update_value and (self.epochs or step < self.critic_update_times)):
-                skip.append(self.critic_optim)
-            history.append(self.learn(minibatch, skip))
+        if self._batch_norms and len(rows) > 1:
+            with torch.no_grad():  # the only pass that moves their statistics
+                self._score(batch := self._gather(rows[-_SCORING_ROWS:]))
+                self._value(batch.state)
+        # With each minibatch's own statistics, a ratio would differ from 1 before any step.
+        with evaluating(self._batch_norms):
+            self._annotate(rows)
+            history = [
+                self.learn(minibatch, self._resting(step, update_value, update_policy))
+                for step, minibatch in enumerate(self._minibatches(rows))
+            ]
         buffer.clear()
         self.losses = {name: fmean(step[name] for step in history) for name in history[0]}
         return -self.losses["policy_loss"], self.losses["value_loss"]
 
+    def _resting(self, step: int, update_value: bool, update_policy: bool) -> list[Optimizer]:
+        """The optimizers that sit this minibatch out."""
+        actor = update_policy and (self.epochs or step < self.actor_update_times)
+        critic = update_value and (self.epochs or step < self.critic_update_times)
+        return ([] if actor else [self.actor_optim]) + ([] if critic else [self.critic_optim])
+
     def _annotate(self, rows: Tensor) -> None:
         """Give each row its advantage, its value target and its log-probability before training."""
         parts = []
-        with torch.no_grad(), evaluating(self._batch_norms):
+        with torch.no_grad():
             for part in rows.split(_SCORING_ROWS):
                 batch = self._gather(part)
                 value, next_value = self._value(batch.state), self._value(batch.next_state)

@@ -90,39 +90,9 @@ class Buffer:
     def store_batch(self, batch: Mapping[str, Any]) -> None:
         """Store each row of a batch as a transition."""
         flat = _flatten(batch if isinstance(batch, Batch) and "env" in batch else as_batch(batch))
-        if not self._store_plain(flat):
-            self._store_any(flat)
-
-    def _store_plain(self, flat: dict[Key, Tensor]) -> bool:
-        """The usual case through NumPy, whose copies of a few numbers cost a fifth of torch's."""
-        arrays = self._arrays
-        if flat.keys() != arrays.keys():
-            return False
-        start = self._stored % self.buffer_size
-        stop = start + flat["reward",].shape[0]
-        pairs = []
-        for key, value in flat.items():
-            try:
-                source, target = value.numpy(), arrays[key][start:stop]
-            except (TypeError, RuntimeError):  # it is on a GPU, or has a gradient
-                return False
-            if source.shape != target.shape or source.dtype != target.dtype:
-                return False
-            pairs.append((source, target))
-        for source, target in pairs:
-            target[...] = source
-        self._stored += stop - start
-        return True
-
-    def _view_as_arrays(self) -> None:
-        try:
-            self._arrays = {key: column.numpy() for key, column in self._columns.items()}
-        except TypeError:  # a device or a dtype that NumPy lacks
-            self._arrays = {}
-
-    def _store_any(self, flat: dict[Key, Tensor]) -> None:
         if not self._columns:
             self._columns = {key: self._allocate(value) for key, value in flat.items()}
+            self._view_as_arrays()
         columns, count = self._columns, len(flat["reward",])
         self._check(flat, columns)
         if count > self.buffer_size:
@@ -135,9 +105,32 @@ class Buffer:
             column = columns[key]
             if value.dtype != column.dtype and not column.is_floating_point():
                 column = columns[key] = self._widen(column, value.dtype)
+                self._view_as_arrays()
             column[rows] = value.detach().to(column)
         self._stored += count
-        self._view_as_arrays()
+
+    def _store_like_the_last(self, flat: dict[Key, Any], count: int) -> bool:
+        """A runner's short cut for rows of a form already stored, with lists for scalars.
+
+        NumPy copies a few numbers at a fifth of torch's cost. False if the long way is needed.
+        """
+        arrays, start = self._arrays, self._stored % self.buffer_size
+        rows = slice(start, start + count)
+        if rows.stop > self.buffer_size or flat.keys() != arrays.keys():
+            return False
+        for key, value in flat.items():
+            if type(value) is list:
+                arrays[key][rows, 0] = value
+            else:
+                arrays[key][rows] = value.numpy()
+        self._stored += count
+        return True
+
+    def _view_as_arrays(self) -> None:
+        try:
+            self._arrays = {key: column.numpy() for key, column in self._columns.items()}
+        except TypeError:  # a device or a dtype that NumPy lacks
+            self._arrays = {}
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self.buffer_size, *like.shape[1:])

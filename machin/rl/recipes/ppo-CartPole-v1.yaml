@@ -11,9 +11,9 @@ frame_config:
   normalize_state: false
   normalize_reward: false
   schedules:
-    actor_learning_rate: {end: 0}
-    critic_learning_rate: {end: 0}
-    surrogate_loss_clip: {end: 0}
+    actor_learning_rate: {end: 1.0e-4}
+    critic_learning_rate: {end: 1.0e-4}
+    surrogate_loss_clip: {end: 0.02}
 train:
   steps: 50000
   num_envs: 8

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from machin import PPO, ConfigError
-from test.helpers import fill, make, transition
+from test.helpers import CategoricalActor, fill, make, transition
 
 
 class Coin(nn.Module):
@@ -76,3 +76,20 @@ def test_epochs_visit_every_row_once_each():
 def test_actor_that_cannot_score_an_action_is_refused():
     with pytest.raises(ConfigError, match="needs an argument named action"):
         PPO(nn.Linear(1, 2), nn.Linear(1, 1))
+
+
+def test_batch_norm_leaves_every_ratio_at_one_before_a_step():
+    actor = CategoricalActor()
+    actor.net.insert(1, nn.BatchNorm1d(16))
+    agent = PPO(actor, nn.Linear(4, 1), epochs=1, batch_size=4, actor_learning_rate=0)
+    agent.normalize_advantage, ratios, step = False, [], agent.train_step
+
+    def recording(batch):
+        log_prob = actor(batch.state["state"], batch.action)[1]
+        ratios.extend((log_prob - batch.old_log_prob.flatten()).exp().tolist())
+        return step(batch)
+
+    agent.train_step = recording
+    fill(agent, 9).update()  # the last minibatch has one row
+    assert ratios == pytest.approx([1] * 9, abs=1e-5)
+    assert actor.net[1].num_batches_tracked == 1

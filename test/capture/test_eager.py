@@ -1,0 +1,26 @@
+import copy
+
+import pytest
+import torch
+from torch import optim
+
+from machin.capture.eager import eager_step
+from test.helpers import mlp
+
+
+@pytest.mark.parametrize("cls", [optim.Adam, optim.AdamW])
+@pytest.mark.parametrize("max_norm", [0.01, 100.0])
+def test_lean_step_matches_the_plain_pytorch_one(cls, max_norm):
+    lean = mlp(4, 2)
+    plain = copy.deepcopy(lean)
+    optimizers = [
+        cls(net.parameters(), weight_decay=0.1, fused=net is lean) for net in (lean, plain)
+    ]
+    for inputs in torch.randn(5, 8, 4):
+        eager_step(optimizers[0], lean(inputs).square().mean(), torch.autograd.backward, max_norm)
+        optimizers[1].zero_grad()
+        plain(inputs).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), max_norm)
+        optimizers[1].step()
+    torch.testing.assert_close(lean.state_dict(), plain.state_dict())
+    torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
