@@ -11,7 +11,6 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <algorithm>
-#include <vector>
 
 namespace machin {
 
@@ -20,6 +19,8 @@ constexpr int64_t LANES = Vec::size();
 // The sums of one tile fill three quarters of the vector registers.
 constexpr int TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2;
 constexpr int64_t PANEL = TILE_VECTORS * LANES;
+// A panel of this depth fills half of a first-level cache.
+constexpr int64_t SLICE = 4096 / PANEL;
 
 struct Matrix {
   float* data = nullptr;
@@ -27,6 +28,10 @@ struct Matrix {
 
   float* at(int64_t row, int64_t column) const {
     return data + row * row_step + column * column_step;
+  }
+
+  Matrix block(int64_t row, int64_t height, int64_t column, int64_t width) const {
+    return {at(row, column), height, width, row_step, column_step};
   }
 
   // False unless the tensor is float32. A vector is read as one row, repeated.
@@ -47,16 +52,17 @@ struct Matrix {
   }
 };
 
-// out[ROWS, width] = bias + a[ROWS, depth] * panel[depth, VECTORS * LANES]
+// out[ROWS, width] = start + a[ROWS, depth] * panel[depth, VECTORS * LANES]
 template <int ROWS, int VECTORS>
-__attribute__((noinline)) void tile(const Matrix& a, int64_t row, const float* panel,
-                                    const float* bias, float* out, int64_t out_step,
-                                    int64_t width) {
+__attribute__((noinline)) void tile(const Matrix& out, const Matrix& start, const Matrix& a,
+                                    int64_t row, const float* panel) {
+  const int64_t width = VECTORS > 1 ? LANES : out.columns;
   Vec sums[ROWS][VECTORS];
 #pragma GCC unroll 8
   for (int r = 0; r < ROWS; ++r)
 #pragma GCC unroll 4
-    for (int v = 0; v < VECTORS; ++v) sums[r][v] = Vec::loadu(bias + v * LANES);
+    for (int v = 0; v < VECTORS; ++v)
+      sums[r][v] = Vec::loadu(start.at(row + r, 0) + v * LANES, width);
   const float* left = a.at(row, 0);
   const int64_t row_step = a.row_step, column_step = a.column_step;
   for (int64_t k = a.columns; k; --k, left += column_step, panel += VECTORS * LANES) {
@@ -70,45 +76,50 @@ __attribute__((noinline)) void tile(const Matrix& a, int64_t row, const float* p
       for (int v = 0; v < VECTORS; ++v) sums[r][v] = at::vec::fmadd(factor, right[v], sums[r][v]);
     }
   }
+  float* const target = out.at(row, 0);
+  const int64_t target_step = out.row_step;
 #pragma GCC unroll 8
   for (int r = 0; r < ROWS; ++r)
 #pragma GCC unroll 4
-    for (int v = 0; v < VECTORS; ++v)
-      sums[r][v].store(out + r * out_step + v * LANES, VECTORS > 1 ? LANES : width);
+    for (int v = 0; v < VECTORS; ++v) sums[r][v].store(target + r * target_step + v * LANES, width);
 }
 
-// The columns of `out` from `column`, of which there are `width`.
+// Copies b into consecutive rows of WIDE numbers.
+template <int64_t WIDE>
+void pack(float* panel, const Matrix& b) {
+  if (b.columns == WIDE && b.column_step == 1) {
+    for (int64_t k = 0; k < b.rows; ++k)
+      for (int64_t j = 0; j < WIDE; j += LANES) Vec::loadu(b.at(k, j)).store(panel + k * WIDE + j);
+  } else if (b.columns == WIDE && b.row_step == 1 && b.rows % LANES == 0) {
+    for (int64_t j = 0; j < WIDE; j += LANES)
+      for (int64_t k = 0; k < b.rows; k += LANES)
+        at::vec::transpose_mxn<float, LANES, LANES>(b.at(k, j), b.column_step, panel + k * WIDE + j,
+                                                    WIDE);
+  } else {
+    std::fill(panel, panel + b.rows * WIDE, 0.f);
+    for (int64_t k = 0; k < b.rows; ++k)
+      for (int64_t j = 0; j < b.columns; ++j) panel[k * WIDE + j] = *b.at(k, j);
+  }
+}
+
+// The product's `width` columns from `column`, a slice of the depth at a time.
 template <int VECTORS>
-void strip(const Matrix& out, const float* bias, const Matrix& a, const Matrix& b, int64_t column,
+void strip(const Matrix& whole, float* bias, const Matrix& a, const Matrix& b, int64_t column,
            int64_t width) {
   constexpr int64_t WIDE = VECTORS * LANES;
-  const int64_t depth = b.rows;
-  thread_local std::vector<Vec> memory;
-  if (int64_t(memory.size()) < (depth + 1) * VECTORS) memory.resize((depth + 1) * VECTORS);
-  float* start = reinterpret_cast<float*>(memory.data());
-  float* panel = start + WIDE;
-  std::fill(start, start + (width < WIDE ? depth + 1 : 1) * WIDE, 0.f);
-  if (bias) std::copy(bias + column, bias + column + width, start);
-  if (b.column_step == 1 && width == WIDE) {
-    for (int64_t k = 0; k < depth; ++k)
-      for (int64_t j = 0; j < WIDE; j += LANES)
-        Vec::loadu(b.at(k, column + j)).store(panel + k * WIDE + j);
-  } else if (b.row_step == 1 && width == WIDE && depth % LANES == 0) {
-    for (int64_t j = 0; j < WIDE; j += LANES)
-      for (int64_t k = 0; k < depth; k += LANES)
-        at::vec::transpose_mxn<float, LANES, LANES>(b.at(k, column + j), b.column_step,
-                                                    panel + k * WIDE + j, WIDE);
-  } else {
-    for (int64_t k = 0; k < depth; ++k)
-      for (int64_t j = 0; j < width; ++j) panel[k * WIDE + j] = *b.at(k, column + j);
+  alignas(64) float panel[SLICE * WIDE], zeros[WIDE] = {};
+  const Matrix out = whole.block(0, whole.rows, column, width);
+  Matrix start{bias ? bias + column : zeros, 1, width, 0, 1};
+  for (int64_t k = 0; k < b.rows; k += SLICE, start = out) {
+    const int64_t depth = std::min(SLICE, b.rows - k);
+    const Matrix left = a.block(0, a.rows, k, depth);
+    pack<WIDE>(panel, b.block(k, depth, column, width));
+    int64_t row = 0;
+    for (; row + TILE_ROWS <= a.rows; row += TILE_ROWS)
+      tile<TILE_ROWS, VECTORS>(out, start, left, row, panel);
+    for (; row + 4 <= a.rows; row += 4) tile<4, VECTORS>(out, start, left, row, panel);
+    for (; row < a.rows; ++row) tile<1, VECTORS>(out, start, left, row, panel);
   }
-  int64_t row = 0;
-  for (; row + TILE_ROWS <= a.rows; row += TILE_ROWS)
-    tile<TILE_ROWS, VECTORS>(a, row, panel, start, out.at(row, column), out.row_step, width);
-  for (; row + 2 <= a.rows; row += 2)
-    tile<2, VECTORS>(a, row, panel, start, out.at(row, column), out.row_step, width);
-  if (row < a.rows)
-    tile<1, VECTORS>(a, row, panel, start, out.at(row, column), out.row_step, width);
 }
 
 // For few rows or columns, where copying b into panels would cost more than the product.

@@ -1,6 +1,7 @@
 """The narrow interface that all checkpoint I/O goes through, for disks and for URLs."""
 
 import errno
+import io
 import os
 import shutil
 import stat
@@ -19,6 +20,7 @@ Fill: TypeAlias = Callable[[IO[bytes]], object]
 Location: TypeAlias = "str | os.PathLike[str] | Storage"
 
 _LOCK_SECONDS = 600
+_WRITEBACK_BYTES = 8 << 20
 
 
 class Storage(ABC):
@@ -66,6 +68,21 @@ class Storage(ABC):
         """Keep other writers out."""
 
 
+class _EagerFile(io.FileIO):
+    """Starts the disk on each part as it is written, so that fsync has little left to wait for."""
+
+    _started = _written = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self._written += count
+        if self._written - self._started >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            length = self._written - self._started
+            os.posix_fadvise(self.fileno(), self._started, length, os.POSIX_FADV_DONTNEED)
+            self._started = self._written
+        return count
+
+
 class LocalStorage(Storage):
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.name = os.fspath(root)
@@ -73,7 +90,7 @@ class LocalStorage(Storage):
         self.root = Path(root).expanduser().absolute()
 
     def write(self, path: str, fill: Fill) -> None:
-        with (self.root / path).open("wb") as file:
+        with io.BufferedWriter(_EagerFile(self.root / path, "w")) as file:
             fill(file)
             file.flush()
             os.fsync(file.fileno())
