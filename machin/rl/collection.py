@@ -159,7 +159,7 @@ class Collection:
         for name, values in (*scalars.items(), ("env", self._all)):
             batch[name] = torch.from_numpy(np.array(values, _TYPES[name])[:, None])
         agent.store_batch(batch if step.real is None else batch.map(lambda field: field[step.real]))
-        if agent._stores_as_given() and all(value.is_cpu for value in outputs.values()):
+        if agent._stores_as_given() and all(t.is_cpu and not t.requires_grad for t in tensors):
             self._form = form
 
     def _count(self, state: State, step: Step, env: int) -> None:

@@ -51,6 +51,8 @@ class CheckpointCallback(Callback):
         if state.step and state.saved_step != state.step:  # interrupted
             self._save(state)
         self._prune(state)
+        if state.interrupted and state.step:
+            logger.info("interrupted, and saved at step %s in %s.", f"{state.step:,}", state.out)
         if self.metric is not None and not self._best and state.finishing:
             logger.warning("no epoch had the metric %s, so no version is the best.", self.metric)
 
