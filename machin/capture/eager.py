@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.autograd.graph import _engine_run_backward
 from torch.optim import optimizer as torch_optimizer
+from torch.overrides import has_torch_function
 
 _GLOBAL_HOOKS = (
     torch_optimizer._global_optimizer_pre_hooks,
     torch_optimizer._global_optimizer_post_hooks,
 )
+_AS_BACKWARD_DOES = {"allow_unreachable": True, "accumulate_grad": True}
 _ONE = torch.ones((), device="cpu")
 
 
@@ -28,7 +31,7 @@ def eager_step(
         parameter.grad = None
     if backward is torch.autograd.backward:
         # Naming the inputs spares the gradients of other models in the graph.
-        backward(loss, inputs=[parameter for parameter in owned if parameter.requires_grad])
+        _backward(loss, tuple(parameter for parameter in owned if parameter.requires_grad))
     else:
         backward(loss)
     grads = [parameter.grad for parameter in owned]
@@ -40,6 +43,15 @@ def eager_step(
             torch.nn.utils.clip_grad_norm_(owned, max_norm)
     if not (uniform and _fused_adam(optimizer, owned, grads)):
         optimizer.step()
+
+
+def _backward(loss: Tensor, inputs: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward`, without its checks of the arguments where they cannot fail."""
+    usual = loss.is_cpu and loss.dtype is torch.float32 and not loss.ndim
+    if usual and inputs and not has_torch_function((loss, *inputs)):
+        _engine_run_backward((loss,), (_ONE.clone(),), False, False, inputs, **_AS_BACKWARD_DOES)
+    else:
+        torch.autograd.backward(loss, inputs=inputs)
 
 
 def _clip(grads: Any, max_norm: float) -> None:

@@ -138,6 +138,71 @@ inline void dots(const Matrix& out, const float* bias, const Matrix& a, const Ma
     }
 }
 
+#if defined(CPU_CAPABILITY_AVX2)
+// After a ReLU, half or more of an activation and of its gradient is zero. Skipping those terms
+// leaves each sum, and its order, as it was, so the choice may depend on the data. With AVX-512 a
+// panel that keeps the processor busy would not fit the first-level cache.
+constexpr int64_t SQUARE = 64, SPARSE_ROWS = 256, SPARSE_VECTORS = SQUARE / LANES;
+
+// Whether at most 5/8 of a sample is not zero. A term costs about 1.4 times as much as in `tile`.
+inline bool mostly_zero(const Matrix& a) {
+  int count = 0;
+  for (int64_t i = 0; i < 128; ++i) count += *a.at(i * 37 % a.rows, i * a.columns / 128) != 0.f;
+  return count <= 80;
+}
+
+// out[rows, SQUARE] = start + left[rows, SQUARE] * panel[SQUARE, SQUARE], for the terms in `masks`
+__attribute__((noinline)) inline void sparse_tile(const Matrix out, const Matrix start,
+                                                  const float* left, const uint64_t* masks,
+                                                  const float* panel) {
+  for (int64_t row = 0; row < out.rows; ++row, left += SQUARE) {
+    Vec sums[SPARSE_VECTORS];
+#pragma GCC unroll 8
+    for (int v = 0; v < SPARSE_VECTORS; ++v) sums[v] = Vec::loadu(start.at(row, 0) + v * LANES);
+    for (int64_t j = 0; j < SQUARE; j += 16) __builtin_prefetch(out.at(row + 1, j));
+    for (uint64_t mask = masks[row]; mask; mask &= mask - 1) {
+      const int64_t k = __builtin_ctzll(mask);
+      const Vec factor(left[k]);
+      const float* right = panel + k * SQUARE;
+#pragma GCC unroll 8
+      for (int v = 0; v < SPARSE_VECTORS; ++v)
+        sums[v] = at::vec::fmadd(factor, Vec::loadu(right + v * LANES), sums[v]);
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < SPARSE_VECTORS; ++v) sums[v].store(out.at(row, 0) + v * LANES);
+  }
+}
+
+// The product's whole blocks of SQUARE columns, if that pays. Returns how many columns it did.
+inline int64_t sparse(const Matrix& out, float* bias, const Matrix& a, const Matrix& b) {
+  const int64_t columns = b.columns / SQUARE * SQUARE;
+  if (columns < 2 * SQUARE || a.rows < 32 || a.columns < SQUARE || !mostly_zero(a)) return 0;
+  alignas(64) float left[SPARSE_ROWS * SQUARE], panel[SQUARE * SQUARE], zeros[SQUARE] = {};
+  uint64_t masks[SPARSE_ROWS];
+  for (int64_t row = 0; row < a.rows; row += SPARSE_ROWS)
+    for (int64_t k = 0; k < b.rows; k += SQUARE) {
+      const int64_t height = std::min(SPARSE_ROWS, a.rows - row);
+      const int64_t depth = std::min(SQUARE, b.rows - k);
+      pack<SQUARE>(left, a.block(row, height, k, depth));
+      for (int64_t r = 0; r < height; ++r) {
+        uint64_t zero = 0;
+        for (int64_t j = 0; j < SQUARE; j += LANES)
+          zero |= uint64_t(Vec::loadu(left + r * SQUARE + j).zero_mask()) << j;
+        masks[r] = ~zero;
+      }
+      for (int64_t column = 0; column < columns; column += SQUARE) {
+        const Matrix part = out.block(row, height, column, SQUARE);
+        const Matrix first{bias ? bias + column : zeros, 1, SQUARE, 0, 1};
+        pack<SQUARE>(panel, b.block(k, depth, column, SQUARE));
+        sparse_tile(part, k ? part : first, left, masks, panel);
+      }
+    }
+  return columns;
+}
+#else
+inline int64_t sparse(const Matrix&, float*, const Matrix&, const Matrix&) { return 0; }
+#endif
+
 // False if the product is left to PyTorch.
 __attribute__((noinline)) inline bool product(AtenTensorHandle out_tensor,
                                               AtenTensorHandle bias_tensor,
@@ -155,7 +220,7 @@ __attribute__((noinline)) inline bool product(AtenTensorHandle out_tensor,
     dots(out, bias.data, a, b);
     return true;
   }
-  int64_t column = 0;
+  int64_t column = sparse(out, bias.data, a, b);
   for (; column + PANEL <= b.columns; column += PANEL)
     strip<TILE_VECTORS>(out, bias.data, a, b, column, PANEL);
   for (; column < b.columns; column += LANES)

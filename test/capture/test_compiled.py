@@ -84,10 +84,13 @@ def test_matrix_kernel_matches_double_precision_for_every_layout():
             return tuple(results)
 
     shapes = [(1, 64, 64), (3, 40, 5), (67, 3, 81), (13, 32, 130), (64, 37, 2), (9, 1, 17)]
+    shapes += [(259, 72, 150), (40, 128, 128)]  # mostly zero, below
     inputs = {}
     for i, (rows, depth, columns) in enumerate(shapes):
         inputs |= {f"a{i}": torch.randn(rows, depth), f"b{i}": torch.randn(depth, columns)}
         inputs[f"bias{i}"] = torch.randn(columns)
+        if rows > 32 and columns >= 128:
+            inputs[f"a{i}"] = (inputs[f"a{i}"] - 0.5).relu().index_fill(0, torch.tensor(7), 0)
     captured = Captured(Products.run, "products", [])
     results = captured(Products(), inputs)
     expected = Products().run({name: tensor.double() for name, tensor in inputs.items()})

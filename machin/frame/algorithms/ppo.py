@@ -87,9 +87,11 @@ class PPO(Algorithm):
         policy_loss = clipped_surrogate_loss(
             log_prob, batch.old_log_prob, advantage, self.surrogate_loss_clip
         )
-        if entropy is not None:
+        # A bonus of 0 is left out, because its backward pass is not free.
+        # In a captured step a bonus that changes is a tensor.
+        if entropy is not None and (isinstance(self.entropy_bonus, Tensor) or self.entropy_bonus):
             policy_loss = policy_loss - self.entropy_bonus * entropy.mean()
-        elif self.entropy_bonus:
+        elif entropy is None and self.entropy_bonus:
             raise ConfigError("an entropy bonus needs an actor whose third output is the entropy.")
         self.optimize(policy_loss, self.actor_optim)
 
