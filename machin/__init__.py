@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from machin.frame.algorithms import DQN, PPO, SAC, Algorithm, TorchFramework
     from machin.rl import EnvRunner
     from machin.rng import seed
+    from machin.supervised import Runner
 
 __all__ = [
     "DQN",
@@ -24,6 +25,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "EnvRunner",
+    "Runner",
     "TorchFramework",
     "TrainingError",
     "seed",
@@ -34,6 +36,7 @@ _HOMES = {
     "Config": "config",
     "ConfigError": "errors",
     "EnvRunner": "rl",
+    "Runner": "supervised",
     "TrainingError": "errors",
     "seed": "rng",
 }

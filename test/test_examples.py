@@ -14,7 +14,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+SUPERVISED = ["fashion_mnist.py"]  # these have tests of their own, in test/supervised
+AGENTS = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name not in SUPERVISED]
+
+
+@pytest.mark.parametrize("example", AGENTS, ids=lambda p: p.name)
 def test_example_beats_a_random_policy(example, tmp_path):
     result = python(example, cwd=tmp_path)
     assert "warning" not in result.stderr.lower()

@@ -36,9 +36,9 @@ def versions(directory: options.Directory, as_json: options.Json = False) -> Non
     from rich.filesize import decimal
 
     from machin.checkpoint import list_versions
-    from machin.rl import runs
+    from machin.engine.layout import checkpoints_of
 
-    saves = list_versions(runs.checkpoints_of(directory))
+    saves = list_versions(checkpoints_of(directory))
     if not saves:
         raise CheckpointError(f"{directory} holds no saved version.")
     if as_json:
@@ -58,9 +58,9 @@ def versions(directory: options.Directory, as_json: options.Json = False) -> Non
 def verify(directory: options.Directory) -> None:
     """Check every file of every version against its checksum. Exits with 1 on damage."""
     from machin import checkpoint
-    from machin.rl import runs
+    from machin.engine.layout import checkpoints_of
 
-    report = checkpoint.verify(runs.checkpoints_of(directory))
+    report = checkpoint.verify(checkpoints_of(directory))
     if not report:
         raise CheckpointError(f"{directory} holds no saved version.")
     for version, faults in report.items():

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Annotated, Any
@@ -41,7 +42,14 @@ def _assemble(
         choosing = [text for text in assignments if text.startswith(("frame=", "env"))]
         base = runs.recipe_for(assign(flags, choosing))
     with _located(file):
-        return runs.complete(assign(merge_config(base, flags), assignments))
+        config = assign(merge_config(base, flags), assignments)
+        return _runs_of(config).complete(config)
+
+
+def _runs_of(config: Any) -> Any:
+    """The module for this kind of run. A supervised one has `data` in place of `env`."""
+    supervised = "data" in config or str(config.get("frame")).lower() == "learner"
+    return import_module(f"machin.{'supervised' if supervised else 'rl'}.runs")
 
 
 @contextmanager
@@ -59,7 +67,8 @@ def train(
     config: options.ConfigFile = None,
     algo: options.Algo = None,
     env: options.Env = None,
-    steps: Annotated[str | None, Option(metavar="N", help="Environment steps in all.")] = None,
+    steps: Annotated[str | None, Option(metavar="N", help="Steps or batches in all.")] = None,
+    epochs: Annotated[int | None, Option(help="Epochs in all, for a supervised config.")] = None,
     seed: Annotated[int | None, Option(help="0 unless the config has one.")] = None,
     out: Annotated[Path | None, Option(help="By default runs/ALGO-ENV-SEED.")] = None,
     checkpoint_every: Annotated[
@@ -72,26 +81,28 @@ def train(
     device: options.Device = "cpu",
     threads: Annotated[int, Option(min=1, help="One is fastest for small networks.")] = 1,
 ) -> None:
-    """Train an agent. The same command again resumes the run, and more --steps extend it."""
+    """Train an agent or a model. The same command again resumes, and more --steps extend it."""
     import torch
 
-    from machin.rl import runs
-
     torch.set_num_threads(threads)
-    flags = {"seed": seed, "compile": compile, "out": out and str(out)}
+    flags = {"seed": seed, "epochs": epochs, "compile": compile, "out": out and str(out)}
     flags |= {"steps": _number(steps), "checkpoint_every": _number(checkpoint_every)}
     settings = _assemble(config, algo, env, assignments, **flags)
+    runs = _runs_of(settings)
     run = settings["train"]["out"] = settings.train.out or str(runs.default_directory(settings))
     with _located(config):
         runner = runs.build_runner(settings, device)
-    with runner:
-        try:
-            state = runner.fit(settings.train.steps)
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
+    try:
+        if "data" in settings:
+            state = runner.fit(settings.train.epochs, max_steps=settings.train.steps)
+        else:
+            with runner:
+                state = runner.fit(settings.train.steps)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     print(
-        f"Trained for {state.step:,} steps. The checkpoints, metrics.jsonl and curve.png are in "
-        f"{run}. Next: machin eval {shlex.quote(run)}"
+        f"Trained for {state.step:,} steps. The checkpoints and metrics are in {run}. "
+        f"Next: machin eval {shlex.quote(run)}"
     )
 
 
@@ -114,17 +125,28 @@ def evaluate(
     config: options.AgentConfig = None,
     device: options.Device = "cpu",
 ) -> None:
-    """Play a saved version's greedy policy, and print its mean return."""
+    """Play a saved version's greedy policy, and print its mean return. Or validate a model."""
     import torch
 
     from machin import rl
+    from machin.engine.loop import numbers
+    from machin.engine.run_config import read_config
+    from machin.engine.versions import load_version
     from machin.rl import runs
 
     torch.set_num_threads(1)
+    if "data" in (stored := read_config(run, required=False)):
+        if (episodes, seed, config) != (100, 0, None):
+            raise ConfigError(f"{run} is a supervised run, which takes only --version and --json.")
+        with redirect_stdout(sys.stderr):
+            found = numbers(_runs_of(stored).evaluate_version(stored, run, version, device))
+        text = "  ".join(f"{name} {value:.6g}" for name, value in list(found.items())[1:])
+        print(json.dumps(found) if as_json else f"Version {found['version']}: {text}")
+        return
     with redirect_stdout(sys.stderr):  # an environment may print
         settings = runs.read_run(run, config)
         agent = runs.build_agent(settings, device)
-        loaded = runs.load_version(agent, runs.checkpoints_of(str(run)), version)
+        loaded = load_version(agent, run, version, "eval_return", "max")
         env = settings.get("train", {}).get("eval_env") or settings["env"]
         returns = rl.evaluate(agent, env, episodes, seed)
     mean, std = fmean(returns), pstdev(returns)
@@ -146,7 +168,9 @@ def show_config(
 
     with redirect_stdout(sys.stderr):
         settings = _assemble(config, algo, env, assignments)
-        if settings["env"] is not None:
-            with _located(config):
-                runs.build_agent(settings)  # so that what is printed is known to build
+        with _located(config):  # so that what is printed is known to build
+            if "data" in settings:
+                _runs_of(settings).learner_of(settings).init_from_config(settings)
+            elif settings["env"] is not None:
+                runs.build_agent(settings)
     print(to_yaml(settings), end="")

@@ -3,10 +3,11 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from machin.arguments import refuse_unknown
 from machin.errors import ConfigError, suggest
 
 
@@ -41,6 +42,14 @@ def caller_classes(kind: type) -> dict[str, type]:
     return found
 
 
+def import_object(path: str, where: str) -> Any:
+    """Whatever a dotted path names."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{where}: cannot import {path} ({error}).") from error
+
+
 def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | None = None) -> Any:
     """The subclass of `kind` that a class, a dotted path or one of `named` refers to.
 
@@ -48,10 +57,7 @@ def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | 
     """
     found = reference
     if isinstance(reference, str) and ("." in reference or ":" in reference):
-        try:
-            found = pkgutil.resolve_name(reference)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ConfigError(f"{where}: cannot import {reference} ({error}).") from error
+        found = import_object(reference, where)
     elif isinstance(reference, str):
         named = named or {}
         by_lower = {name.lower(): cls for name, cls in named.items()}
@@ -62,6 +68,24 @@ def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | 
         shown = reference if isinstance(reference, str | type) else f"a {type(found).__name__}"
         raise ConfigError(f"{where}: {shown} is not a subclass of {kind.__name__}.")
     return found
+
+
+def construct(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], where: str) -> Any:
+    """Call a class or a function with a config's arguments, once they are known to fit."""
+    if not callable(target):
+        raise ConfigError(f"{where}: a {type(target).__name__} cannot be called.")
+    name = getattr(target, "__name__", type(target).__name__)
+    try:
+        signature = inspect.signature(target)
+    except ValueError:  # some built-ins have none
+        return target(*args, **kwargs)
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        refuse_unknown(f"{where}, ", kwargs, signature.parameters, f"keyword of {name}")
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(f"{where}: {name}: {error}.") from None
+    return target(*args, **kwargs)
 
 
 def _is_kind(value: Any, kind: type) -> bool:

@@ -155,8 +155,20 @@ def _ordered(event: Events, everyone: list[Handler], complete: bool) -> list[Han
     return done
 
 
-def on(event: Events, deps: Iterable[str] = (), **extra: Any) -> Callable[[Function], Function]:
-    """Register a function, to be called as `function(state, **extra)` after those in `deps`."""
+class FunctionCallback(Callback):
+    """A function for one event, as a callback that one runner can own."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+
+    def _handlers(self) -> Iterator[Handler]:
+        yield self._handler
+
+
+def registering(
+    add: Callable[[Handler], None], event: Events, deps: Iterable[str], extra: dict[str, Any]
+) -> Callable[[Function], Function]:
+    """A decorator that checks a function, and gives `add` its handler."""
     if not isinstance(event, Events):
         raise ConfigError(
             f"on: {event!r} is not a member of Events.{suggest(event, Events.__members__)}"
@@ -172,8 +184,12 @@ def on(event: Events, deps: Iterable[str] = (), **extra: Any) -> Callable[[Funct
             raise ConfigError(
                 f"{name} cannot be called as {names[1]}(state, **extra): {error}."
             ) from None
-        handler = Handler(event, partial(function, **extra), names, needs, next(_registrations))
-        EventDispatcher()._functions.append(handler)
+        add(Handler(event, partial(function, **extra), names, needs, next(_registrations)))
         return function
 
     return register
+
+
+def on(event: Events, deps: Iterable[str] = (), **extra: Any) -> Callable[[Function], Function]:
+    """Register a function, to be called as `function(state, **extra)` after those in `deps`."""
+    return registering(EventDispatcher()._functions.append, event, deps, extra)

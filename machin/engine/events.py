@@ -1,5 +1,6 @@
 """The events of a run, and the state that their handlers share."""
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
@@ -42,7 +43,8 @@ class State(dict[str, Any]):
     out: Path | None
     step: int
     previous_step: int
-    max_steps: int
+    max_steps: float
+    max_epochs: float
     epoch: int
     batch: int
     metrics: dict[str, Any]
@@ -54,6 +56,7 @@ class State(dict[str, Any]):
         super().__init__(model=None, optimizer=None, loss=None, inputs=None, targets=None)
         self.update(outputs=None, framework=None, out=None, metrics={}, max_steps=0)
         self.update(step=0, previous_step=0, epoch=0, batch=0, stopping=False, finishing=False)
+        self.update(max_epochs=math.inf, steps_per_epoch=None)
         self.update(values)
         self.__dict__ = self  # attributes at the speed of a plain object's
 

@@ -1,6 +1,7 @@
 """The training loop, and the saving and resuming of a whole run."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,20 +19,26 @@ from machin.checkpoint.tree import has_state
 from machin.engine import signals
 from machin.engine.dispatcher import Callback, EventDispatcher
 from machin.engine.events import Events, State
+from machin.engine.layout import CHECKPOINTS, RUN_FILES
 from machin.errors import CheckpointError, ConfigError, TrainingError
 from machin.frame import TorchFramework
 from machin.log import logger
 
-CHECKPOINTS = "checkpoints"
-_RUN_FILES = ("config.yaml", "metrics.jsonl", "curve.png")
-_COUNTERS = ("step", "previous_step", "epoch", "batch", "metrics", "max_steps", "stopping")
+_COUNTERS = ("step", "previous_step", "epoch", "batch", "metrics", "stopping")
+_LIMITS = ("max_steps", "max_epochs")
 
 
 class Workload(Protocol):
     """What a runner gives the loop."""
 
-    def begin(self, max_steps: int, saved: Mapping[str, Any] | None) -> None:
+    whole_epochs: bool
+    """If true, an epoch that the end of a run cuts short is not counted, and goes on later."""
+
+    def begin(self, max_steps: Any, saved: Mapping[str, Any] | None) -> None:
         """Start afresh or, given what `state_dict` returned, continue from there."""
+
+    def next_batch(self, state: State) -> bool:
+        """Fetch what the next step needs. False if the epoch turns out to be over."""
 
     def train_batch(self, state: State) -> bool:
         """Take one step and advance `state.step`. Returns whether that ends the epoch."""
@@ -62,11 +69,16 @@ class Engine:
         self._stateful: dict[str, Any] = {}
         self._begun = False
 
+    def add(self, callback: Callback) -> None:
+        """Make a callback this engine's own, from the next `fit`."""
+        EventDispatcher().unsubscribe(callback)
+        self._callbacks.append(callback)
+
     def fire(self, event: Events) -> None:
         for handler in self._handlers[event]:
             handler(self.state)
 
-    def fit(self, max_steps: int) -> None:
+    def fit(self, max_steps: float = math.inf, max_epochs: float = math.inf) -> None:
         state, dispatcher = self.state, EventDispatcher()
         chosen = dispatcher._serving(self._callbacks)
         defaults = [d for d in self._defaults if not any(isinstance(c, type(d)) for c in chosen)]
@@ -78,9 +90,10 @@ class Engine:
             if not self._begun:
                 self._resume(max_steps)
                 self._begun = True
-            # A run that a callback stopped goes on only if it is given more steps than it had.
-            stopped = state.stopping and max_steps <= state.max_steps
-            state.update(max_steps=max_steps, stopping=stopped, finishing=False, interrupted=False)
+            # A run that a callback stopped goes on only if it is given more than it had.
+            state.stopping &= max_steps <= state.max_steps and max_epochs <= state.max_epochs
+            state.update(max_steps=max_steps, max_epochs=max_epochs)
+            state.update(finishing=False, interrupted=False)
             stack.enter_context(signals.deferred(lambda: state.update(interrupted=True)))
             stack.callback(self.framework.wait_for_save)
             for handler in reversed(self._handlers[Events.CLEANUP]):
@@ -107,23 +120,30 @@ class Engine:
             self._handlers[event]
             for event in (Events.TRAIN_BATCH_BEGIN, Events.TRAIN_BATCH_END, Events.SAVE_POINT)
         )
-        while state.step < state.max_steps and not (state.stopping or state.interrupted):
+        while state.step < state.max_steps and state.epoch < state.max_epochs:
+            if state.stopping or state.interrupted:
+                break
             if not state.batch:
                 state.metrics = {}
                 self.fire(Events.TRAIN_EPOCH_BEGIN)
-            for handler in begin:
-                handler(state)
-            state.previous_step = state.step
-            epoch_over = workload.train_batch(state)
-            state.batch += 1
-            for handler in end:
-                handler(state)
-            state.finishing = state.stopping or state.step >= state.max_steps
+            if workload.next_batch(state):
+                for handler in begin:
+                    handler(state)
+                state.previous_step = state.step
+                epoch_over = workload.train_batch(state)
+                state.batch += 1
+                for handler in end:
+                    handler(state)
+            else:
+                state.previous_step, epoch_over = state.step, True
+            last_epoch = epoch_over and state.epoch + 1 >= state.max_epochs
+            state.finishing = state.stopping or state.step >= state.max_steps or last_epoch
             if epoch_over or state.finishing:
                 workload.end_epoch(state)
                 self.fire(Events.TRAIN_EPOCH_END)
                 self.fire(Events.EPOCH_END)
-                state.epoch, state.batch = state.epoch + 1, 0
+                state.epoch += epoch_over or not workload.whole_epochs
+                state.batch = 0
             for handler in save_point:
                 handler(state)
 
@@ -135,7 +155,7 @@ class Engine:
         for name in framework._model_files():
             _require_finite(name, getattr(framework, name))
         extra = {
-            "counters": {name: state[name] for name in _COUNTERS},
+            "counters": {name: state[name] for name in _COUNTERS + _LIMITS},
             "workload": self.workload.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._stateful.items()},
             "threads": torch.get_num_threads(),
@@ -151,7 +171,7 @@ class Engine:
                 TorchFramework.save(framework, directory, stems, state.step)
         state.saved_step = state.step
 
-    def _resume(self, max_steps: int) -> None:
+    def _resume(self, max_steps: float) -> None:
         state, framework, record = self.state, self.framework, None
         if state.out is not None:
             directory = state.out / CHECKPOINTS
@@ -238,7 +258,7 @@ def _take_over(out: Path) -> None:
     """Make a directory a run's. Files that the run would replace get other names."""
     if (out / CHECKPOINTS / STATE).is_dir():
         return
-    for path in filter(Path.exists, (out / name for name in _RUN_FILES)):
+    for path in filter(Path.exists, (out / name for name in RUN_FILES)):
         names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
         spare = path.rename(next(name for name in names if not name.exists()))
         logger.warning("%s was there before the run, and is now %s.", path, spare.name)

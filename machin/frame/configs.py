@@ -17,7 +17,7 @@ from machin.config import Config
 from machin.config.environments import factory
 from machin.config.files import writable
 from machin.config.mapping import plain
-from machin.config.references import caller_classes, classes_in, dotted_path, resolve
+from machin.config.references import caller_classes, classes_in, construct, dotted_path, resolve
 from machin.errors import ConfigError, nearest
 from machin.frame.devices import parse_device
 
@@ -95,7 +95,10 @@ def check_action_space(cls: Any, space: Space[Any]) -> None:
         )
 
 
-def build(cls: Any, config: Any, model_device: str | torch.device) -> Any:
+def build(
+    cls: Any, config: Any, model_device: str | torch.device, networks: Any = default_networks
+) -> Any:
+    """`networks` is the module whose classes a bare name may mean."""
     frame = generate(cls, config)["frame"]
     config = plain(config)
     values = dict(config.get("frame_config") or {})
@@ -109,7 +112,7 @@ def build(cls: Any, config: Any, model_device: str | torch.device) -> Any:
         check_action_space(cls, env.action_space)
     lists = [values.pop(key, None) for key in _MODEL_KEYS]
     keywords = _keywords(cls, values, device)
-    models = [m if m is None else m.to(device) for m in _models(cls, lists, env_spaces)]
+    models = [m if m is None else m.to(device) for m in _models(cls, lists, env_spaces, networks)]
     agent = _instantiate(cls, dict(zip(_split(cls)[0], models, strict=True)), keywords)
     if env_spaces:
         agent.set_spaces(*env_spaces)
@@ -157,14 +160,16 @@ def _keywords(cls: Any, values: dict[str, Any], device: torch.device) -> dict[st
             kind, home = _REFERENCES[name]
             value = resolve(value, kind, where, caller_classes(kind) | classes_in(home, kind))
             if name == "criterion":
-                value = _construct(value, args, kwargs, where).to(device)
+                value = construct(value, args, kwargs, where).to(device)
         if name in values:
             is_default = value is argument.default
             keywords[name] = value if is_default else validate(where, value, argument.annotation)
     return keywords
 
 
-def _models(cls: Any, lists: list[Any], env_spaces: tuple[Any, Any] | None) -> list[Any]:
+def _models(
+    cls: Any, lists: list[Any], env_spaces: tuple[Any, Any] | None, networks: Any
+) -> list[Any]:
     slots = _split(cls)[0]
     for i, key in enumerate(_MODEL_KEYS):
         entries = validate(f"frame_config.{key}", lists[i] or [], list[Any])
@@ -174,7 +179,7 @@ def _models(cls: Any, lists: list[Any], env_spaces: tuple[Any, Any] | None) -> l
                 f"{', '.join(slots) or 'no models'}."
             )
         lists[i] = (entries + [None] * len(slots))[: len(slots)]
-    defaults = classes_in(default_networks, nn.Module)
+    defaults = classes_in(networks, nn.Module)
     models = []
     for i, (name, reference, args, kwargs) in enumerate(zip(slots, *lists, strict=True)):
         where = f"frame_config.models[{i}] ({name})"
@@ -192,16 +197,5 @@ def _models(cls: Any, lists: list[Any], env_spaces: tuple[Any, Any] | None) -> l
         if env_spaces and not args and issubclass(model, tuple(defaults.values())):
             sizes = zip(("observation", "actions"), env_spaces, strict=True)
             kwargs = {key: space for key, space in sizes if key in signature_of(model)} | kwargs
-        models.append(_construct(model, args, kwargs, where))
+        models.append(construct(model, args, kwargs, where))
     return models
-
-
-def _construct(cls: type, args: list[Any], kwargs: dict[str, Any], where: str) -> Any:
-    signature = inspect.signature(cls)
-    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        refuse_unknown(f"{where}, ", kwargs, signature.parameters, f"keyword of {cls.__name__}")
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise ConfigError(f"{where}: {cls.__name__}: {error}.") from None
-    return cls(*args, **kwargs)

@@ -40,6 +40,8 @@ class Plan:
 class Collection:
     """The engine's workload for an algorithm and its environments."""
 
+    whole_epochs = False
+
     def __init__(self, agent: Algorithm, envs: Environments, plan: Plan) -> None:
         self.agent, self.envs, self.plan = agent, envs, plan
         self._all = list(range(envs.count))
@@ -116,6 +118,9 @@ class Collection:
             "recent": self._recent,
             "envs": self.envs.state_dict(),
         }
+
+    def next_batch(self, state: State) -> bool:
+        return True
 
     def train_batch(self, state: State) -> bool:
         agent, envs, plan = self.agent, self.envs, self.plan

@@ -6,6 +6,7 @@ from machin import rng
 from machin.checkpoint.storage import reporting
 from machin.engine import Callback, State
 from machin.engine.callbacks.metrics import read_metrics
+from machin.engine.layout import CURVE
 
 
 class CurveCallback(Callback):
@@ -21,7 +22,7 @@ class CurveCallback(Callback):
     def on_cleanup(self, state: State) -> None:
         if self._began and state.out is not None:
             self._began = False
-            with rng.fenced(), reporting(f"curve.png cannot be drawn in {state.out}"):
+            with rng.fenced(), reporting(f"{CURVE} cannot be drawn in {state.out}"):
                 draw(state.out, self._title)
 
 
@@ -46,4 +47,4 @@ def draw(run: Path, title: str) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(run / "curve.png")
+    figure.savefig(run / CURVE)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any, Literal, Self
 
@@ -22,14 +21,15 @@ from machin.engine import (
     State,
 )
 from machin.engine.dispatcher import claims_callbacks
+from machin.engine.layout import run_directory
 from machin.engine.loop import Engine
+from machin.engine.run_config import ConfigCallback
 from machin.env.batch import Environments, EnvList, Vectorized
 from machin.errors import ConfigError
 from machin.frame import Algorithm
 from machin.rl.collection import Collection, Plan
 from machin.rl.curve import CurveCallback
 from machin.rl.evaluation import open_envs, play
-from machin.rl.run_config import ConfigCallback
 
 __all__ = ["EnvRunner"]
 
@@ -65,8 +65,7 @@ class EnvRunner:
         progress: bool = True,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        if out is not None and "://" in os.fspath(out):
-            raise ConfigError(f"out is a local directory, not {out}. Only model_dir can be a URL.")
+        directory = run_directory(out)
         if eval_env is not None and eval_every is None:
             raise ConfigError("eval_env has no use without eval_every.")
         if warmup_steps is None:
@@ -101,7 +100,9 @@ class EnvRunner:
             name = describe(env)
             train = vars(plan) | {"num_envs": envs.count, "eval_episodes": eval_episodes}
             train |= {"checkpoint_every": checkpoint_every, "keep": keep, "out": out}
-            self._record = ConfigCallback(agent, name, train | {"eval_env": describe(eval_env)})
+            self._record = ConfigCallback(
+                agent, env=name, train=train | {"eval_env": describe(eval_env)}
+            )
             task = name.get("id") if isinstance(name, Mapping) else name
             metric = None if eval_every is None else "eval_return"
             own.append(self._record)
@@ -110,7 +111,6 @@ class EnvRunner:
             defaults.append(CurveCallback(type(agent).__name__ + (f" on {task}" if task else "")))
         if progress:
             defaults.append(ProgressCallback(["return", "eval_return"]))
-        directory = None if out is None else Path(out).expanduser()
         self._engine = Engine(agent, self._collection, directory, own, defaults)
         self.state.model = next(iter(agent.top_models), None)
         self.state.optimizer = next(iter(agent.optimizers), None)

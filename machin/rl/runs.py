@@ -1,28 +1,22 @@
 """A run described by a config: recipes, defaults, and the agent and runner that it names."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from machin import rng
-from machin.arguments import Count, refuse_unknown, signature_of, validate
-from machin.checkpoint import VersionInfo, list_versions
+from machin.arguments import refuse_unknown
 from machin.config import Config, load_config_file, merge_config
 from machin.config.files import writable
-from machin.config.mapping import differences
 from machin.config.references import classes_in, resolve
-from machin.engine.loop import CHECKPOINTS, saved_stems
-from machin.errors import CheckpointError, ConfigError
-from machin.frame import Algorithm, TorchFramework, algorithms
-from machin.rl import run_config
+from machin.engine.run_config import read_config, require_same, train_section
+from machin.errors import ConfigError
+from machin.frame import Algorithm, algorithms
 from machin.rl.runner import EnvRunner
 
 _RECIPES = Path(__file__).with_name("recipes")
 _SECTIONS = ("frame", "frame_config", "env", "train")
-_NOT_IN_FILES = ("agent", "env", "callbacks")
-_FREE_TO_CHANGE = ("steps", "out", "progress")
 
 
 def shipped() -> dict[str, Any]:
@@ -64,14 +58,8 @@ def complete(config: Mapping[str, Any]) -> Config:
     cls = algorithm_of(config)
     filled = cls.generate_config(Config(config))
     filled["frame"] = cls.__name__ if cls in shipped().values() else writable(cls)
-    arguments = {k: v for k, v in signature_of(EnvRunner).items() if k not in _NOT_IN_FILES}
-    given = validate("train", filled.get("train") or {}, dict[str, Any])
-    refuse_unknown("train.", given, ["steps", *arguments], "key")
-    train = {"steps": validate("train.steps", given.get("steps", 100_000), Count)}
-    for name, argument in arguments.items():
-        default = {"seed": 0, "compile": "auto"}.get(name, argument.default)
-        train[name] = validate(f"train.{name}", given.get(name, default), argument.annotation)
-    filled["train"] = train
+    defaults = {"steps": 100_000, "seed": 0, "compile": "auto"}
+    filled["train"] = train_section(filled.get("train"), EnvRunner, defaults)
     return Config({key: filled.get(key) for key in _SECTIONS})
 
 
@@ -93,39 +81,15 @@ def build_runner(config: Config, device: str = "cpu") -> EnvRunner:
         rng.seed(options["seed"])
     runner = EnvRunner(build_agent(config, device), config["env"], **options)
     if runner.state.out is not None:
-        _require_same(runner.state.out, runner._record.config)
+        require_same(runner.state.out, runner._record.config, complete)
     return runner
-
-
-def _require_same(run: Path, config: Mapping[str, Any]) -> None:
-    if not any((run / CHECKPOINTS / "state").glob("*.json")):
-        return
-    if not (run / run_config.FILE).exists():
-        raise ConfigError(f"{run} holds checkpoints but no {run_config.FILE}. Use another --out.")
-    saved = load_config_file(run / run_config.FILE)
-    if "frame_config" not in saved:
-        raise ConfigError(
-            f"{run} was trained from Python. Continue it there, or use another --out."
-        )
-    # Completed again, because a later release may have more keys.
-    old, new = writable(complete(saved)), writable(complete(config))
-    for side in (old, new):
-        side["train"] = {k: v for k, v in side["train"].items() if k not in _FREE_TO_CHANGE}
-    if lines := differences(old, new):
-        raise ConfigError(
-            f"{run} was trained with another config:\n  " + "\n  ".join(lines) + "\n"
-            "Use another --out, or leave these as they were."
-        )
 
 
 def read_run(run: Path, override: Path | None = None) -> Config:
     """The config of a finished or running run, with an optional file over it."""
-    if not run.is_dir():
-        raise CheckpointError(f"{run} does not exist.")
-    path = run / run_config.FILE
-    if not path.exists() and override is None:
-        raise ConfigError(f"{run} has no {run_config.FILE}, so it is no run directory.")
-    config = load_config_file(path) if path.exists() else Config()
+    config = read_config(run, required=override is None)
+    if "data" in config:
+        raise ConfigError(f"{run} is a supervised run, and this needs one on an environment.")
     if override is not None:
         return complete(merge_config(config, load_config_file(override)))
     if "frame_config" not in config or config.get("env") is None:
@@ -137,35 +101,3 @@ def read_run(run: Path, override: Path | None = None) -> Config:
     settings = config["frame_config"].items()
     config["frame_config"] = {k: v for k, v in settings if not re.fullmatch(r"<\w+>", str(v))}
     return config
-
-
-def checkpoints_of(directory: str) -> str:
-    """The model directory of a run; any other directory or URL as it is."""
-    inner = Path(directory) / CHECKPOINTS
-    return str(inner) if "://" not in directory and inner.is_dir() else directory
-
-
-def load_version(agent: Algorithm, directory: str, choice: str | None) -> int | str:
-    """Load `best`, `latest` or a numbered version. By default the best, if any was evaluated."""
-    saves = list_versions(directory)
-    scored = [info for info in saves if info.metrics.get("eval_return", math.nan) > -math.inf]
-    if choice == "best" and not scored:
-        raise CheckpointError(f"no version in {directory} was evaluated. Use --version latest.")
-    if choice in ("best", None) and scored:
-        wanted = sorted(scored, key=lambda info: info.metrics["eval_return"])[-1].version
-    elif choice in ("latest", None):
-        return _load_latest(agent, directory, saves)
-    elif choice == "default" or (choice is not None and choice.isdecimal()):
-        wanted = "default" if choice == "default" else int(choice)
-    else:
-        raise ConfigError(f"--version is a number, latest or best, not {choice}.")
-    agent.load(directory, saved_stems(agent, saves), wanted)
-    return wanted
-
-
-def _load_latest(agent: Algorithm, directory: str, saves: list[VersionInfo]) -> int | str:
-    # The base class's, for its record: an override may return nothing.
-    version = TorchFramework.load(agent, directory, saved_stems(agent, saves)).version
-    if type(agent).load is not TorchFramework.load:
-        agent.load(directory, saved_stems(agent, saves), version)
-    return version

@@ -8,13 +8,13 @@ from machin.arguments import Count, Natural, checked
 from machin.checkpoint import prune
 from machin.engine.dispatcher import Callback
 from machin.engine.events import State
-from machin.engine.loop import CHECKPOINTS
+from machin.engine.layout import CHECKPOINTS
 from machin.errors import ConfigError
 from machin.log import logger
 
 
 class CheckpointCallback(Callback):
-    """Saves `every` so many steps, at each new best `metric`, and whenever the run ends.
+    """Saves `every` so many steps or `epochs`, at each new best `metric`, and when the run ends.
 
     It keeps the last `keep` versions (None: all) and the `keep_best` best. With `background`,
     training goes on while a version is written.
@@ -25,13 +25,14 @@ class CheckpointCallback(Callback):
         self,
         every: Count | None = None,
         *,
+        epochs: Count | None = None,
         keep: Count | None = None,
         keep_best: Natural = 1,
         metric: str | None = None,
         mode: Literal["max", "min"] = "max",
         background: bool = False,
     ) -> None:
-        self.every, self.keep, self.keep_best = every, keep, keep_best
+        self.every, self.epochs, self.keep, self.keep_best = every, epochs, keep, keep_best
         self.metric, self.mode, self.background = metric, mode, background
         self._best: list[float] = []  # the highest scores so far, best first
         self._ranked = False  # whether a saved version has the metric
@@ -43,8 +44,10 @@ class CheckpointCallback(Callback):
         self._unpruned = state.saved_step is not None  # the last process may have died before it
 
     def on_save_point(self, state: State) -> None:
-        improved = not state.batch and self._rank(state)
-        if improved or state.crossed(self.every) or state.finishing or state.stopping:
+        due = not state.batch and (
+            self._rank(state) or (self.epochs is not None and state.epoch % self.epochs == 0)
+        )
+        if due or state.crossed(self.every) or state.finishing or state.stopping:
             self._save(state)
 
     def on_fit_end(self, state: State) -> None:

@@ -10,11 +10,10 @@ from typing import IO, Any
 from machin.checkpoint.storage import reporting
 from machin.engine.dispatcher import Callback
 from machin.engine.events import State
+from machin.engine.layout import METRICS
 from machin.engine.loop import numbers
 from machin.errors import ConfigError
 from machin.log import logger
-
-FILE = "metrics.jsonl"
 
 
 class MetricsCallback(Callback):
@@ -30,7 +29,7 @@ class MetricsCallback(Callback):
     def on_fit_begin(self, state: State) -> None:
         if state.out is None:
             raise ConfigError("MetricsCallback writes in the run's directory, so give `out`.")
-        path = state.out / FILE
+        path = state.out / METRICS
         with reporting(f"{path} cannot be written"):
             self._file = path.open("ab", buffering=0)
             if not self._size and state.step:  # added to a run that began without it
@@ -66,5 +65,5 @@ class MetricsCallback(Callback):
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     """The complete rows of a run's file."""
-    lines = (run / FILE).read_text(encoding="utf-8").splitlines(keepends=True)
+    lines = (run / METRICS).read_text(encoding="utf-8").splitlines(keepends=True)
     return [json.loads(line) for line in lines if line.endswith("\n")]

@@ -1,10 +1,12 @@
 """Showing how a run is going."""
 
+import math
 import time
 from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor
 
 from machin.arguments import checked
 from machin.engine.dispatcher import Callback
@@ -31,7 +33,9 @@ class ProgressCallback(Callback):
         self._due = self._start[0] + _LINE_SECONDS
         self._remember(state)
         console = Console(stderr=True)
-        if console.is_terminal and state.step < state.max_steps:
+        total = min(state.max_steps, state.max_epochs * (state.steps_per_epoch or math.inf))
+        self._total = None if math.isinf(total) else int(total)
+        if console.is_terminal and state.step < total and state.epoch < state.max_epochs:
             self._bar = Progress(
                 BarColumn(bar_width=None),
                 TextColumn("{task.description}", markup=False),
@@ -40,14 +44,14 @@ class ProgressCallback(Callback):
                 auto_refresh=False,
                 redirect_stdout=Console().is_terminal,
             )
-            self._task = self._bar.add_task("", total=state.max_steps, completed=state.step)
+            self._task = self._bar.add_task("", total=self._total, completed=state.step)
             self._bar.start()
             self._show(state)
 
     def on_save_point(self, state: State) -> None:
         if not state.batch:
             self._remember(state)
-        if time.monotonic() >= self._due or state.finishing:
+        if time.monotonic() >= self._due or state.finishing or state.stopping:
             self._show(state)
 
     def on_cleanup(self, state: State) -> None:
@@ -61,8 +65,14 @@ class ProgressCallback(Callback):
     def _show(self, state: State) -> None:
         now = time.monotonic()
         rate = (state.step - self._start[1]) / max(now - self._start[0], 1e-9)
+        if state.batch and "train_loss" in self._latest and isinstance(state.loss, Tensor):
+            self._latest["train_loss"] = state.loss.item()  # an epoch can take hours
         values = [f"{k} {v:.4g}" for k, v in self._latest.items() if v is not None]
-        text = "  ".join([f"{state.step:,}/{state.max_steps:,}", *values, f"{rate:,.0f} steps/s"])
+        if math.isfinite(state.max_epochs):
+            position = f"epoch {state.epoch + bool(state.batch)}/{state.max_epochs}"
+        else:
+            position = f"{state.step:,}/{state.max_steps:,}"
+        text = "  ".join([position, *values, f"{rate:,.0f} steps/s"])
         if self._bar is None:
             logger.info("%s", text)
         else:

@@ -5,8 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from machin import rng
-from machin.arguments import checked
+from machin.arguments import Count, checked
 from machin.engine.dispatcher import Callback
 from machin.engine.events import State
 from machin.engine.loop import numbers
@@ -16,17 +18,18 @@ from machin.errors import ConfigError
 class TensorboardCallback(Callback):
     """Writes each epoch's metrics to `log_dir`: by default the run's directory, else under `runs/`.
 
-    From the start of an epoch, `state.writer` is its `SummaryWriter`.
+    A supervised run also gets `batch_loss` `every` so many steps. From the start of an epoch,
+    `state.writer` is the `SummaryWriter`.
     """
 
     @checked
-    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, every: Count = 50) -> None:
         try:
             with rng.fenced():
                 from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise ConfigError("TensorboardCallback needs: pip install tensorboard") from error
-        self.log_dir = log_dir
+        self.log_dir, self.every = log_dir, every
         self._make_writer = SummaryWriter
         self._writer: Any = None
 
@@ -40,6 +43,10 @@ class TensorboardCallback(Callback):
     def on_train_epoch_begin(self, state: State) -> None:
         state.writer = self._writer
         self._writer.add_scalar("epoch", state.epoch, state.step + 1)
+
+    def on_train_batch_end(self, state: State) -> None:
+        if isinstance(state.loss, Tensor) and state.crossed(self.every):
+            self._writer.add_scalar("batch_loss", state.loss.item(), state.step)
 
     def on_epoch_end(self, state: State) -> None:
         for name, value in numbers(state.metrics).items():

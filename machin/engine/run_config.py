@@ -1,0 +1,89 @@
+"""A run's `config.yaml`: completing it, writing it, and holding a resumed run to it."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from machin.arguments import Count, refuse_unknown, signature_of, validate
+from machin.checkpoint.manifest import STATE
+from machin.config import Config, load_config_file, save_config
+from machin.config.files import writable
+from machin.config.mapping import differences
+from machin.config.references import dotted_path
+from machin.engine.dispatcher import Callback
+from machin.engine.events import State
+from machin.engine.layout import CHECKPOINTS, CONFIG
+from machin.errors import CheckpointError, ConfigError
+from machin.frame import TorchFramework
+
+_LENGTHS = ("steps", "epochs")
+_FREE_TO_CHANGE = (*_LENGTHS, "out", "progress")
+
+
+class ConfigCallback(Callback):
+    """Records what is being trained. Only a framework built from a config has a `frame_config`."""
+
+    def __init__(self, framework: TorchFramework, **sections: Any) -> None:
+        built_from = framework._saving.config or {"frame": dotted_path(type(framework))}
+        self.config = writable({**built_from, **sections}, describe=True)
+
+    def on_fit_begin(self, state: State) -> None:
+        assert state.out is not None
+        lengths = max(state.max_steps, state.step), max(state.max_epochs, state.epoch)
+        train = {k: v for k, v in zip(_LENGTHS, lengths, strict=True) if math.isfinite(v)}
+        save_config(self.config | {"train": train | self.config["train"]}, state.out / CONFIG)
+
+
+def train_section(given: Any, runner: type, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's `train`, checked and filled in: the lengths in `defaults`, and the keywords."""
+    given = validate("train", given or {}, dict[str, Any])
+    keywords = {
+        name: (argument.default, argument.annotation)
+        for name, argument in signature_of(runner).items()
+        if not argument.positional and name not in ("callbacks", "learner")
+    }
+    lengths = {
+        name: (None, Count if defaults[name] else Count | None)
+        for name in _LENGTHS
+        if name in defaults
+    }
+    refuse_unknown("train.", given, lengths | keywords, "key")
+    return {
+        name: validate(f"train.{name}", given.get(name, defaults.get(name, default)), annotation)
+        for name, (default, annotation) in (lengths | keywords).items()
+    }
+
+
+def require_same(run: Path, config: Mapping[str, Any], complete: Callable[[Any], Config]) -> None:
+    """Refuse to continue a run that had another config."""
+    if not any((run / CHECKPOINTS / STATE).glob("*.json")):
+        return
+    if not (run / CONFIG).exists():
+        raise ConfigError(f"{run} holds checkpoints but no {CONFIG}. Use another --out.")
+    saved = load_config_file(run / CONFIG)
+    if "frame_config" not in saved:
+        raise ConfigError(
+            f"{run} was trained from Python. Continue it there, or use another --out."
+        )
+    if saved.keys() != config.keys():
+        raise ConfigError(f"{run} holds another kind of run. Use another --out.")
+    # Completed again, because a later release may have more keys.
+    old, new = writable(complete(saved)), writable(complete(config))
+    for side in (old, new):
+        side["train"] = {k: v for k, v in side["train"].items() if k not in _FREE_TO_CHANGE}
+    if lines := differences(old, new):
+        raise ConfigError(
+            f"{run} was trained with another config:\n  " + "\n  ".join(lines) + "\n"
+            "Use another --out, or leave these as they were."
+        )
+
+
+def read_config(run: Path, required: bool = True) -> Config:
+    if not run.is_dir():
+        raise CheckpointError(f"{run} does not exist.")
+    if (run / CONFIG).exists():
+        return load_config_file(run / CONFIG)
+    if required:
+        raise ConfigError(f"{run} has no {CONFIG}, so it is no run directory.")
+    return Config()

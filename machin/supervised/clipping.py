@@ -1,0 +1,57 @@
+"""`clip_grads`: clamping gradients from inside a step of the user's own."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from machin.arguments import checked
+from machin.errors import ConfigError
+from machin.supervised.stepping import parameters_of
+
+__all__ = ["clip_grads"]
+
+_armed: Any = WeakIdKeyDictionary()  # each parameter's hook, until its step is over
+
+
+def check_range(low: float, high: float) -> None:
+    if not low <= high:
+        raise ConfigError(f"clip_grads: low must be at most high, but they are {low} and {high}.")
+
+
+def clamp(parameter: Tensor, low: float, high: float) -> None:
+    if parameter.grad is not None:
+        with torch.no_grad():
+            parameter.grad.clamp_(low, high)
+
+
+def release(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters if _armed else ():
+        if (hook := _armed.pop(parameter, None)) is not None:
+            hook.remove()
+
+
+@functools.cache
+def _release_after_steps() -> None:
+    def after_step(optimizer: Optimizer, *_: Any) -> None:
+        release(parameters_of(optimizer))
+
+    register_optimizer_step_post_hook(after_step)
+
+
+@checked
+def clip_grads(model: nn.Module, low: float, high: float) -> None:
+    """Clamp the gradients that the model has now, and those that it gets before its next step."""
+    check_range(low, high)
+    _release_after_steps()
+    release(model.parameters())
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            clamp(parameter, low, high)
+            hook = functools.partial(clamp, low=low, high=high)
+            _armed[parameter] = parameter.register_post_accumulate_grad_hook(hook)

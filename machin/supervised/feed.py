@@ -1,0 +1,152 @@
+"""A loader's batches, pass after pass, from a position that can be saved."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from machin import rng
+from machin.checkpoint.tree import has_state
+from machin.errors import CheckpointError, ConfigError
+from machin.frame.calling import describe
+from machin.log import logger
+
+END: Any = object()
+
+
+def require_loader(loader: Any, name: str) -> None:
+    if isinstance(loader, torch.utils.data.Dataset) and not hasattr(loader, "__iter__"):
+        raise ConfigError(f"the {name} loader is a dataset. Wrap it in a DataLoader.")
+    if isinstance(loader, torch.Tensor | str | Mapping) or not hasattr(loader, "__iter__"):
+        raise ConfigError(f"the {name} loader must give batches, but is {describe(loader)}.")
+
+
+def no_batches(loader: Any, name: str) -> ConfigError:
+    if isinstance(loader, Iterator):
+        hint = " An iterator serves only once; pass something that can be iterated again."
+    else:
+        hint = (
+            " drop_last may have dropped its only one." if getattr(loader, "drop_last", 0) else ""
+        )
+    return ConfigError(f"the {name} loader is empty: it gave no batch.{hint}")
+
+
+def _parts(loader: Any) -> list[Any]:
+    """A loader and its samplers."""
+    found = [loader]
+    for part in found:
+        for name in ("sampler", "batch_sampler"):
+            inner = getattr(part, name, None)
+            if inner is not None and not any(inner is other for other in found):
+                found.append(inner)
+    return found
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    candidates = (getattr(part, "generator", None) for part in _parts(loader))
+    return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+
+def _set_generators(loader: Any, states: list[Any]) -> None:
+    generators = _generators(loader)
+    if len(generators) != len(states):
+        raise CheckpointError("the run's loader had another number of generators than this one.")
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+
+
+@contextmanager
+def fenced(loader: Any) -> Iterator[None]:
+    """Leave every generator as it was. Even an unshuffled loader draws a seed for its workers."""
+    states = [generator.get_state() for generator in _generators(loader)]
+    try:
+        with rng.fenced():
+            yield
+    finally:
+        _set_generators(loader, states)
+
+
+class Feed:
+    """Uses the loader's own `state_dict`, or else replays the pass from the generators' start."""
+
+    def __init__(self, loader: Any) -> None:
+        require_loader(loader, "train")
+        self.loader = loader
+        self._passes = self._seen = 0
+        self._iterator: Iterator[Any] | None = None
+        self._ahead: Any = END
+        self._start: dict[str, Any] = {}
+        self.length = self._measure()
+
+    def _measure(self) -> int | None:
+        try:
+            return len(self.loader)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _open(self) -> Iterator[Any]:
+        for part in _parts(self.loader):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self._passes)
+        self.length = self._measure()
+        return iter(self.loader)
+
+    def _own_generators(self) -> list[Any]:
+        return [generator.get_state() for generator in _generators(self.loader)]
+
+    def next(self) -> Any:
+        """The next batch, or END. After END a new pass begins."""
+        if self._iterator is None:
+            self._start = {"global": rng.get_state(), "own": self._own_generators()}
+            self._iterator = self._open()
+        batch, self._ahead = self._ahead, END
+        if batch is END:
+            batch = next(self._iterator, END)
+        if batch is not END:
+            self._seen += 1
+        elif self._seen:
+            self._passes, self._seen, self._iterator = self._passes + 1, 0, None
+        else:
+            self._iterator = None
+            raise no_batches(self.loader, "train")
+        return batch
+
+    def ends(self) -> bool:
+        """Whether that was the last batch of a pass, which is then closed. False if not known."""
+        if self._seen != self.length:
+            return False
+        self._ahead = self.next()  # a length can be wrong, and a sampler may draw as it ends
+        self._seen -= self._ahead is not END
+        return self._ahead is END
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"passes": self._passes, "seen": self._seen, "length": self.length}
+        state["start"] = self._start if self._seen else {"own": self._own_generators()}
+        if has_state(self.loader):
+            with fenced(self.loader):
+                state |= {"loader": self.loader.state_dict(), "now": self._own_generators()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """It moves the global generators, so the caller fences it."""
+        self._passes, self._seen, self._start = state["passes"], state["seen"], state["start"]
+        self._iterator, self._ahead = None, END
+        if getattr(self.loader, "persistent_workers", False):
+            logger.warning("the loader has persistent_workers, so the resume is not exact.")
+        _set_generators(self.loader, self._start["own"])
+        if self._seen:
+            rng.set_state(self._start["global"])
+        if "loader" in state and has_state(self.loader):
+            self.loader.load_state_dict(state["loader"])
+            if self._seen:
+                self._iterator = self._open()
+            _set_generators(self.loader, state["now"])
+        elif self._seen:
+            self._iterator = self._open()
+            skipped = sum(1 for _ in zip(range(self._seen), self._iterator, strict=False))
+            if skipped < self._seen or self.length != state["length"]:
+                raise CheckpointError(
+                    f"the run was saved after batch {self._seen} of {state['length'] or 'a pass'}, "
+                    f"but this loader has {self.length or skipped}."
+                )

@@ -1,0 +1,91 @@
+"""One step of supervised learning, as the engine's workload."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from machin import rng
+from machin.engine import State
+from machin.errors import CheckpointError, TrainingError
+from machin.log import logger
+from machin.supervised.batches import count_samples
+from machin.supervised.feed import END, Feed
+from machin.supervised.learner import Learner
+from machin.supervised.tally import Tally
+
+
+class Fitting:
+    whole_epochs = True
+
+    def __init__(
+        self, learner: Learner, feed: Feed, tally: Tally, seed: int | None, epoch_length: int | None
+    ) -> None:
+        self.learner, self.feed, self.tally = learner, feed, tally
+        self._seed, self._epoch_length = seed, epoch_length
+        self.complete = False
+        """Whether the latest epoch reached its end, instead of being cut short."""
+        self._counting = False  # whether the tally belongs to an epoch in progress
+
+    def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
+        self._counting = False
+        if saved is None:
+            if self._seed is not None:
+                rng.seed(self._seed)
+            return
+        if "feed" not in saved:
+            raise CheckpointError("the run in `out` is no supervised one.")
+        if saved["compile"] != self.learner.compile:
+            logger.warning("the run keeps compile=%s, which it began with.", saved["compile"])
+            self.learner.compile = saved["compile"]
+        self.feed.load_state_dict(saved["feed"])
+        if saved["tally"] is not None:
+            self._count()
+            self.tally.load_state_dict(saved["tally"])
+
+    def state_dict(self) -> dict[str, Any]:
+        tally = self.tally.state_dict() if self._counting else None
+        return {"feed": self.feed.state_dict(), "tally": tally, "compile": self.learner.compile}
+
+    def _count(self) -> None:
+        self.tally.reset(self.learner._device)
+        self._counting = True
+
+    def next_batch(self, state: State) -> bool:
+        batch = self.feed.next()
+        if batch is END and self._epoch_length:
+            batch = self.feed.next()
+        self.complete = batch is END
+        if self.complete:
+            return False
+        if not self._counting:
+            self._count()
+        state.inputs, state.targets = self.learner._prepare(batch)
+        return True
+
+    def train_batch(self, state: State) -> bool:
+        learner, inputs, targets = self.learner, state.inputs, state.targets
+        samples = count_samples(inputs, targets)
+        result = learner._learn(inputs, targets, samples)
+        state.loss, state.outputs = result.get("loss"), result.get("outputs")
+        state.step += 1
+        self.tally.add(result, targets, samples, learner._sums_losses)
+        # With loss scaling, a step that overflows is skipped.
+        checks = state.loss is not None and learner.mixed_precision != "fp16"
+        if checks and not math.isfinite(state.loss):
+            raise TrainingError(f"the loss is {float(state.loss)}.")
+        self.complete = self.feed.ends()
+        if self._epoch_length:
+            self.complete = state.crossed(self._epoch_length)
+        return self.complete
+
+    def end_epoch(self, state: State) -> None:
+        learner = self.learner
+        # An epoch of a given length is only a period of reporting, and must not cut a group short.
+        if self.complete and not self._epoch_length:
+            learner._flush()
+        state.metrics["epoch"] = state.epoch + 1
+        if self._counting:
+            state.metrics.update((f"train_{k}", v) for k, v in self.tally.results().items())
+        self._counting = False
+        for optimizer in learner.optimizers[:1]:
+            state.metrics["learning_rate"] = float(optimizer.param_groups[0]["lr"])

@@ -1,0 +1,170 @@
+"""Measuring a model's error and speed, on images of any size."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from machin.arguments import Count, Finite, checked
+from machin.errors import ConfigError
+from machin.frame.calling import describe, first
+from machin.frame.devices import parse_device
+from machin.supervised import batches, feed
+from machin.supervised.metrics import AverageMeter, EndpointError
+from machin.supervised.modes import evaluating
+from machin.supervised.profiling import Profiler
+from machin.supervised.tally import adapt
+
+__all__ = ["eval_model", "profile_inference", "run_inference", "warmup"]
+
+Device = str | int | torch.device
+
+
+def prediction(outputs: Any) -> Tensor:
+    """The model's tensor, the first of a tuple, or a dict's `flow_upsampled`."""
+    found = outputs.get("flow_upsampled") if isinstance(outputs, Mapping) else outputs
+    found = first(found) if isinstance(found, tuple) else found
+    if not isinstance(found, Tensor):
+        raise ConfigError(
+            "in evaluation mode the model must return a tensor, a tuple that starts with one, or a "
+            f"dict with flow_upsampled; not {describe(outputs)}."
+        )
+    return found
+
+
+def _padded_call(model: nn.Module, inputs: Any, divisor: int) -> Tensor:
+    if divisor == 1:
+        return prediction(batches.forward(model, inputs))
+    sizes = {t.shape[2:] for t in batches.leaves(inputs) if isinstance(t, Tensor) and t.ndim == 4}
+    if len(sizes) != 1:
+        raise ConfigError("pad_divisor needs inputs that are images [B, C, H, W] of one size.")
+    height, width = sizes.pop()
+    rows, columns = -height % divisor, -width % divisor
+    top, left = rows // 2, columns // 2
+    margins = (left, columns - left, top, rows - top)
+    padded = batches.map_tensors(
+        lambda t: functional.pad(t, margins, mode="replicate") if t.ndim == 4 else t, inputs
+    )
+    output = prediction(batches.forward(model, padded))
+    if output.ndim < 3:  # such as class scores
+        return output
+    if output.shape[-2:] != (height + rows, width + columns):
+        raise ConfigError(
+            f"a prediction of shape {list(output.shape)} cannot be cropped, because it is not the "
+            f"size of the padded images, {height + rows} by {width + columns}."
+        )
+    return output[..., top : top + height, left : left + width]
+
+
+def _clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _predictions(
+    model: nn.Module, loader: Any, device: torch.device, pad_divisor: int
+) -> Iterator[tuple[Tensor, Any, float]]:
+    """Each batch's prediction and targets, and the seconds that the model took."""
+    for batch in loader:
+        inputs, targets = batches.moved(batches.split(batch), device)
+        start = _clock(device)
+        output = _padded_call(model, inputs, pad_divisor)
+        yield output, targets, _clock(device) - start
+
+
+def _run(
+    model: nn.Module,
+    loader: Any,
+    device: Any,
+    metric: Any,
+    profiler: Profiler | None,
+    scale: float,
+    pad_divisor: int,
+    by_batch: bool,
+) -> tuple[AverageMeter, float]:
+    """The metric per batch or, unless `by_batch`, once over all of them."""
+    feed.require_loader(loader, "evaluation")
+    device, metric = parse_device(device), adapt(EndpointError() if metric is None else metric)
+    meter, seconds, samples = AverageMeter(), 0.0, 0
+    model.to(device)
+    metric.reset()
+    if isinstance(metric, nn.Module):
+        metric.to(device)
+    recording = nullcontext(lambda: None) if profiler is None else profiler._recording()
+    with feed.fenced(loader), evaluating(model), recording as step:
+        for output, targets, taken in _predictions(model, loader, device, pad_divisor):
+            count = batches.count_samples(output, targets)
+            metric.update(output if scale == 1 else output * scale, targets)
+            if by_batch:
+                meter.update(metric.compute(), count)
+                metric.reset()
+            seconds, samples = seconds + taken, samples + count
+            step()
+        if not samples:
+            raise feed.no_batches(loader, "evaluation")
+    if not by_batch:
+        meter.update(metric.compute(), samples)
+    return meter, seconds / samples
+
+
+@checked
+def eval_model(
+    model: nn.Module,
+    dataloader: Any,
+    device: Device,
+    metric: Any = None,
+    profiler: Profiler | None = None,
+    flow_scale: Finite = 1.0,
+    pad_divisor: Count = 1,
+) -> float:
+    """The metric over all samples; by default the endpoint error. The model moves to `device`.
+
+    Images are edge-padded evenly to a multiple of `pad_divisor`. The prediction is cropped back,
+    and multiplied by `flow_scale`.
+    """
+    return _run(model, dataloader, device, metric, profiler, flow_scale, pad_divisor, False)[0].val
+
+
+@checked
+def run_inference(
+    model: nn.Module,
+    dataloader: Any,
+    device: Device,
+    metric_fn: Any,
+    flow_scale: Finite = 1.0,
+    pad_divisor: Count = 1,
+) -> tuple[AverageMeter, float]:
+    """A meter of each batch's metric, weighted by samples, and the model's seconds per sample."""
+    return _run(model, dataloader, device, metric_fn, None, flow_scale, pad_divisor, True)
+
+
+@checked
+def profile_inference(
+    model: nn.Module,
+    dataloader: Any,
+    device: Device,
+    metric_fn: Any,
+    profiler: Profiler,
+    flow_scale: Finite = 1.0,
+    count_params: bool = False,
+    pad_divisor: Count = 1,
+) -> tuple[Any, ...]:
+    """As `run_inference`, leaving a trace. The number of parameters comes third if asked for."""
+    result = _run(model, dataloader, device, metric_fn, profiler, flow_scale, pad_divisor, True)
+    return (*result, sum(p.numel() for p in model.parameters())) if count_params else result
+
+
+@checked
+def warmup(model: nn.Module, dataloader: Any, device: Device, pad_divisor: Count = 1) -> None:
+    """Run the first batch, so that a later timing leaves out the costs of a first call."""
+    feed.require_loader(dataloader, "evaluation")
+    target = parse_device(device)  # type: ignore[arg-type]
+    with feed.fenced(dataloader), evaluating(model.to(target)):
+        if not list(islice(_predictions(model, dataloader, target, pad_divisor), 1)):
+            raise feed.no_batches(dataloader, "evaluation")

@@ -1,0 +1,111 @@
+"""What follows the monitored metric: the best epoch, early stopping and the schedulers."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from machin.engine import Callback, State
+from machin.engine.loop import numbers
+from machin.errors import ConfigError, nearest, suggest
+from machin.log import logger
+from machin.supervised.fitting import Fitting
+
+Mode = Literal["max", "min"]
+
+
+def parse_monitor(text: str, split: str, known: Mapping[str, bool | None]) -> tuple[str, Mode]:
+    """A metric's full name and direction. `known` says of each whether higher is better.
+
+    `+name` and `-name` set the direction, and may name what only a step or a callback adds.
+    """
+    sign = text[:1] if text[:1] in ("+", "-") else ""
+    name = text[len(sign) :]
+    name = f"{split}_{name}" if f"{split}_{name}" in known else name
+    likely = nearest(name, known, 0.85) or nearest(f"{split}_{name}", known, 0.9)
+    if name not in known and (not sign or likely):
+        raise ConfigError(f"monitor: there is no metric {name}.{suggest(likely or name, known)}")
+    if not sign and known[name] is None:
+        raise ConfigError(
+            f"monitor: write +{text} if higher is better, or -{text} if lower is; the metric "
+            "does not say."
+        )
+    return name, "max" if (sign == "+" if sign else known[name]) else "min"
+
+
+class Monitor(Callback):
+    """Of equal epochs the later is the best, as in retention. Only a better one renews patience."""
+
+    def __init__(
+        self, fitting: Fitting, metric: str, mode: Mode, loss: str, patience: int | None, hold: bool
+    ) -> None:
+        self.metric, self.mode = metric, mode
+        self._fitting, self._loss, self._patience, self._hold = fitting, loss, patience, hold
+        self.best: dict[str, Any] | None = None
+        self.weights: list[Any] | None = None  # of the best epoch, where no version holds them
+        self._waited = 0
+        self._measured = False
+
+    def _plateaus(self) -> list[tuple[ReduceLROnPlateau, str]]:
+        """Each such scheduler with the metric that fits its mode."""
+        found = []
+        for scheduler in self._fitting.learner.lr_schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                if (scheduler.mode, self.mode) == ("max", "min"):
+                    raise ConfigError(
+                        f'ReduceLROnPlateau has mode="max", but lower is better for {self.metric}.'
+                    )
+                found.append(
+                    (scheduler, self.metric if scheduler.mode == self.mode else self._loss)
+                )
+        return found
+
+    def on_fit_begin(self, state: State) -> None:
+        self._plateaus()
+
+    def on_valid_epoch_end(self, state: State) -> None:
+        self._measured = True
+
+    def on_epoch_end(self, state: State) -> None:
+        measured = self._measured or self._loss == "train_loss"
+        self._measured, metrics = False, numbers(state.metrics)
+        plateaus = self._plateaus()
+        # The default metric may be absent, as for a step without a loss, unless something needs it.
+        needed = [name for _, name in plateaus]
+        needed += [self.metric] if self.metric != self._loss or self._patience else []
+        for name in needed if measured and state.batch else ():
+            if name not in metrics:
+                raise ConfigError(
+                    f"monitor: the epoch has no number {name}.{suggest(name, metrics)}"
+                )
+        if self.metric in metrics:
+            self._compare(state, metrics)
+        if self._fitting.complete:
+            self._fitting.learner._step_schedulers("epoch")
+            for scheduler, name in plateaus:
+                if name in metrics:
+                    scheduler.step(metrics[name])
+
+    def _compare(self, state: State, metrics: dict[str, Any]) -> None:
+        sign, learner = 1 if self.mode == "max" else -1, self._fitting.learner
+        score = sign * metrics[self.metric]
+        best = -math.inf if self.best is None else sign * self.best[self.metric]
+        if score >= best:
+            self.best = {"step": state.step, **metrics}
+            if self._hold:
+                self.weights = [copy.deepcopy(m.state_dict()) for m in learner.restorable_models]
+        self._waited = 0 if score > best else self._waited + 1
+        if self._patience is not None and self._waited >= self._patience and not state.finishing:
+            logger.info(
+                "stopping early: %s has not improved in %d checks.", self.metric, self._waited
+            )
+            state.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"by": [self.metric, self.mode], "best": self.best, "waited": self._waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["by"] == [self.metric, self.mode]:
+            self.best, self._waited = state["best"], state["waited"]

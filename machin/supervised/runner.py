@@ -1,0 +1,196 @@
+"""`Runner`: the engine's front door for loaders."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Adam
+
+from machin.arguments import Count, Seed, checked, refuse_unknown, signature_of
+from machin.engine import (
+    Callback,
+    CheckpointCallback,
+    EvaluationCallback,
+    Events,
+    MetricsCallback,
+    ProgressCallback,
+    State,
+)
+from machin.engine.dispatcher import Function, FunctionCallback, claims_callbacks, registering
+from machin.engine.layout import run_directory
+from machin.engine.loop import Engine
+from machin.engine.run_config import ConfigCallback
+from machin.engine.versions import load_version
+from machin.errors import ConfigError
+from machin.log import logger
+from machin.supervised.evaluator import Evaluator
+from machin.supervised.feed import Feed
+from machin.supervised.fitting import Fitting
+from machin.supervised.learner import Learner
+from machin.supervised.monitor import Monitor, parse_monitor
+from machin.supervised.tally import Tally
+
+__all__ = ["Runner"]
+
+_EVALUATED = ("valid", "test")
+
+
+class Runner:
+    """Trains a model, or a `Learner`, on `dataloaders["train"]`.
+
+    With `out`, a runner continues the run that it finds there. Other keywords go to the
+    `Learner` that it builds. docs/supervised.md describes them all.
+    """
+
+    @claims_callbacks
+    @checked
+    def __init__(
+        self,
+        model: nn.Module | Learner | None = None,
+        optimizer: Any = None,
+        criterion: Any = None,
+        dataloaders: Mapping[str, Any] | None = None,
+        *,
+        learner: Learner | None = None,
+        metrics: Any = None,
+        monitor: str | None = None,
+        patience: Count | None = None,
+        out: str | os.PathLike[str] | None = None,
+        seed: Seed | None = None,
+        checkpoint_every: Count | None = None,
+        keep: Count | None = 3,
+        validate_every: Count = 1,
+        epoch_length: Count | None = None,
+        compile: bool | None = None,
+        progress: bool = True,
+        callbacks: Sequence[Callback] = (),
+        **options: Any,
+    ) -> None:
+        refuse_unknown("Runner, ", options, signature_of(Runner) | signature_of(Learner), "keyword")
+        if isinstance(model, Learner) and learner is None:
+            model, learner = None, model
+            if isinstance(optimizer, Mapping) and dataloaders is None:
+                optimizer, dataloaders = None, optimizer
+        directory = run_directory(out)
+        if directory is None and checkpoint_every is not None:
+            raise ConfigError("checkpoint_every has no use without out.")
+        dataloaders = dataloaders or {}
+        refuse_unknown("dataloaders, ", dataloaders, ("train", *_EVALUATED), "key")
+        if dataloaders.get("train") is None:
+            raise ConfigError('Runner needs dataloaders={"train": loader}.')
+        self.learner = _learner(learner, model, optimizer, criterion, options)
+        if compile is not None:
+            self.learner.compile = compile
+
+        self._evaluators = {
+            name: source
+            if isinstance(source, Evaluator)
+            else Evaluator(self.learner, source, metrics)
+            for name in _EVALUATED
+            if (source := dataloaders.get(name)) is not None
+        }
+        shared = any(made is not dataloaders[name] for name, made in self._evaluators.items())
+        tally = Tally(copy.deepcopy(metrics) if shared else metrics)
+        self._fitting = Fitting(self.learner, Feed(dataloaders["train"]), tally, seed, epoch_length)
+
+        tallies = {"train": tally} | {name: item._tally for name, item in self._evaluators.items()}
+        known: dict[str, bool | None] = {}
+        for split, counted in tallies.items():
+            known[f"{split}_loss"] = False
+            for name, metric in counted.metrics.items():
+                known[f"{split}_{name}"] = getattr(metric, "higher_is_better", None)
+        split = next(iter(self._evaluators), "train")
+        watched, mode = parse_monitor(monitor or "loss", split, known)
+        hold = directory is None and (monitor is not None or patience is not None)
+        self._monitor = Monitor(self._fitting, watched, mode, f"{split}_loss", patience, hold)
+
+        own, defaults = [*callbacks, self._monitor], list[Callback]()
+        if self._evaluators:
+            own.append(EvaluationCallback(self._evaluate, epochs=validate_every))
+        if directory is not None:
+            train = {"metrics": metrics, "monitor": monitor, "patience": patience, "out": out}
+            train |= {"seed": seed, "checkpoint_every": checkpoint_every, "keep": keep}
+            train |= {"validate_every": validate_every, "epoch_length": epoch_length}
+            self._record = ConfigCallback(self.learner, train=train | {"compile": compile})
+            by_epoch = None if checkpoint_every else 1
+            saving = CheckpointCallback(
+                checkpoint_every, epochs=by_epoch, keep=keep, metric=watched, mode=mode
+            )
+            own.append(self._record)
+            defaults += [MetricsCallback(), saving]
+        if progress:
+            last = [name for name in known if name.startswith(split)][:2][-1]
+            defaults.append(ProgressCallback(["train_loss", watched if monitor else last]))
+        self._engine = Engine(self.learner, self._fitting, directory, own, defaults)
+        self.state.update(model=self.learner.model, optimizer=self.learner.optimizer)
+
+    @property
+    def state(self) -> State:
+        return self._engine.state
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The metrics and the `step` of the best epoch so far."""
+        return self._monitor.best
+
+    @checked
+    def fit(self, max_epochs: Count | None = None, *, max_steps: Count | None = None) -> State:
+        """Train until either total is reached; by default, one epoch. Returns the state."""
+        for model in self.learner.top_models:
+            if not model.training:  # otherwise, layers that the user put in evaluation mode stay so
+                model.train()
+        state = self.state
+        state.steps_per_epoch = self._fitting._epoch_length or self._fitting.feed.length
+        self._engine.fit(max_steps or math.inf, max_epochs or (math.inf if max_steps else 1))
+        if not (state.finishing or state.stopping):
+            logger.info("the run has %d epochs and %d steps already.", state.epoch, state.step)
+        return state
+
+    def load_best(self) -> dict[str, Any]:
+        """Give the model the weights of the best epoch, and return `best`."""
+        monitor = self._monitor
+        if monitor.best is None:
+            raise ConfigError(f"no epoch has had the metric {monitor.metric} yet.")
+        if self.state.out is not None:
+            step = str(monitor.best["step"])
+            load_version(self.learner, self.state.out, step, monitor.metric, monitor.mode)
+        elif monitor.weights is None:
+            raise ConfigError("the best weights are kept only with out, monitor or patience.")
+        else:
+            for model, weights in zip(self.learner.restorable_models, monitor.weights, strict=True):
+                model.load_state_dict(weights)
+        return monitor.best
+
+    @checked
+    def add_callback(self, callback: Callback) -> None:
+        """As if it had been passed in `callbacks`."""
+        self._engine.add(callback)
+
+    def on(
+        self, event: Events, deps: Iterable[str] = (), **extra: Any
+    ) -> Callable[[Function], Function]:
+        """As `machin.engine.on`, for this runner alone."""
+        return registering(lambda h: self.add_callback(FunctionCallback(h)), event, deps, extra)
+
+    def _evaluate(self, state: State) -> dict[str, Any]:
+        return {
+            f"{split}_{name}": value
+            for split, evaluator in self._evaluators.items()
+            for name, value in evaluator.run(state).items()
+        }
+
+
+def _learner(
+    learner: Learner | None, model: Any, optimizer: Any, criterion: Any, options: dict[str, Any]
+) -> Learner:
+    if learner is None:
+        if model is None or criterion is None:
+            raise ConfigError("Runner needs a model and a criterion, or a Learner.")
+        return Learner(model, Adam if optimizer is None else optimizer, criterion, **options)
+    given = {"model": model, "optimizer": optimizer, "criterion": criterion}
+    for name in [name for name, value in given.items() if value is not None] + list(options):
+        raise ConfigError(f"Runner, {name}: with a Learner, give that to the Learner.")
+    return learner

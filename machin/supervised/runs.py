@@ -1,0 +1,92 @@
+"""A supervised run described by a config: the learner, loaders and runner that it names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from machin import rng
+from machin.arguments import refuse_unknown, validate
+from machin.config import Config
+from machin.config.files import writable
+from machin.config.references import construct, import_object, resolve
+from machin.engine.run_config import require_same, train_section
+from machin.engine.versions import load_version
+from machin.errors import ConfigError
+from machin.supervised import data
+from machin.supervised.learner import Learner
+from machin.supervised.runner import Runner
+
+_SECTIONS = ("frame", "frame_config", "data", "train")
+
+
+def learner_of(config: Mapping[str, Any]) -> Any:
+    return resolve(config.get("frame") or Learner, Learner, "frame", {"Learner": Learner})
+
+
+def complete(config: Mapping[str, Any]) -> Config:
+    """`config` with every default filled in and every value of `train` checked."""
+    refuse_unknown("", config, _SECTIONS, "key")
+    cls = learner_of(config)
+    filled = cls.generate_config(Config(config))
+    filled["frame"] = "Learner" if cls is Learner else writable(cls)
+    filled["data"] = validate("data", filled.get("data"), dict[str, Any])
+    filled["train"] = train_section(
+        filled.get("train"), Runner, {"epochs": None, "steps": None, "seed": 0}
+    )
+    return Config({key: filled[key] for key in _SECTIONS})
+
+
+def default_directory(config: Config) -> Path:
+    model = next(iter(config["frame_config"].get("models") or ()), None) or config["frame"]
+    return Path("runs") / f"{str(model).replace(':', '.').rpartition('.')[2]}-{config.train.seed}"
+
+
+def _built(entry: Any, where: str) -> Any:
+    refuse_unknown(f"{where}.", entry, ("reference", "kwargs"), "key")
+    path = validate(f"{where}.reference", entry.get("reference"), str)
+    kwargs = validate(f"{where}.kwargs", entry.get("kwargs") or {}, dict[str, Any])
+    return construct(import_object(path, f"{where}.reference"), (), kwargs, f"{where}.kwargs")
+
+
+def _loaders(section: Mapping[str, Any]) -> Any:
+    """`reference` names a function of the user's. Other keys are those of the shipped one."""
+    if "reference" not in section:
+        return construct(data.get_dataloaders_from_torchvision, (), section, "data")
+    if not isinstance(loaders := _built(section, "data"), Mapping):
+        raise ConfigError('data.reference must return a dict such as {"train": loader}.')
+    return loaders
+
+
+def _metrics(given: Any) -> Any:
+    def one(entry: Any) -> Any:
+        return _built(entry, "train.metrics") if isinstance(entry, Mapping) else entry
+
+    if isinstance(given, Mapping):
+        return {name: one(entry) for name, entry in given.items()}
+    return [one(entry) for entry in given] if isinstance(given, list) else given
+
+
+def build_runner(config: Config, device: str = "cpu") -> Runner:
+    """The runner for a complete config. It refuses to continue a run that had another."""
+    train = {key: value for key, value in config["train"].items() if key not in ("epochs", "steps")}
+    if train["seed"] is not None:
+        rng.seed(train["seed"])
+    learner = learner_of(config).init_from_config(config, device)
+    options = train | {"metrics": _metrics(train["metrics"])}
+    runner = Runner(learner, dataloaders=_loaders(config["data"]), **options)
+    if runner.state.out is not None:
+        runner._record.config["train"] = writable(train)
+        require_same(runner.state.out, runner._record.config, complete)
+    return runner
+
+
+def evaluate_version(config: Config, run: Path, choice: str | None, device: str) -> dict[str, Any]:
+    """A version's metrics on the loaders that the run is evaluated on."""
+    config = complete(config)
+    config["train"].update(out=None, checkpoint_every=None)
+    runner = build_runner(config, device)
+    if not runner._evaluators:
+        raise ConfigError(f"the data of {run} has no valid or test loader.")
+    monitor = runner._monitor
+    version = load_version(runner.learner, run, choice, monitor.metric, monitor.mode)
+    return {"version": version, **runner._evaluate(runner.state)}

@@ -1,0 +1,238 @@
+"""`StandardLearner`: a learner with a `train` method, and a hook for each kind of step."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from machin.arguments import Count, Positive, Seed, checked
+from machin.engine import Callback, Events, State
+from machin.engine.dispatcher import claims_callbacks
+from machin.engine.loop import numbers
+from machin.errors import ConfigError
+from machin.supervised import batches, clipping
+from machin.supervised.batches import Pair
+from machin.supervised.evaluator import Evaluator
+from machin.supervised.learner import Criterion, Interval, Learner, Precision
+from machin.supervised.runner import Runner
+from machin.supervised.tally import by_name
+
+__all__ = ["StandardLearner"]
+
+_HOOKS = {"test": "__eval_function__", "val": "__val_function__"}
+
+
+class StandardLearner(Learner):
+    """Each hook gets the loader's batch as it is. docs/supervised.md says what it must do."""
+
+    _is_stateful = ["_history", "train_running_loss"]
+
+    @checked
+    def __init__(self, model: nn.Module, use_cuda_if_available: bool = True) -> None:
+        super().__init__(model, None)
+        if use_cuda_if_available and torch.cuda.is_available() and self._device.type != "cuda":
+            model.cuda()
+        self.cuda = self._device.type == "cuda"
+        self.clip_grads: tuple[float, float] | None = None
+        self.train_metrics: list[Any] = []
+        self.test_metrics: list[Any] = []
+        self.val_metrics: list[Any] = []
+        self._begin_epoch()
+        self._history: list[dict[str, float]] = []
+
+    @property
+    def loss_fn(self) -> Criterion | None:
+        return self.criterion
+
+    @loss_fn.setter
+    def loss_fn(self, loss_fn: Criterion | None) -> None:
+        self.criterion = loss_fn
+
+    def __train_func__(self, data: Any) -> Any:
+        """A whole step, which updates `train_metrics` and adds to `train_running_loss`."""
+        inputs, targets = Learner._prepare(self, data)
+        samples = batches.count_samples(inputs, targets)
+        result = Learner._learn(self, inputs, targets, samples)
+        self.train_running_loss += result["loss"].float() * (1 if self._sums_losses else samples)
+        for metric in self.train_metrics:
+            metric.update(result["outputs"], targets)
+
+    def __eval_function__(self, data: Any) -> Any:
+        """Updates `test_metrics`. It may return the batch's loss."""
+        return self._measure(data, self.test_metrics)
+
+    def __val_function__(self, data: Any) -> Any:
+        """Updates `val_metrics`. It may return the batch's loss."""
+        return self._measure(data, self.val_metrics)
+
+    def __predict_func__(self, inputs: Any) -> Any:
+        return self.predict_step(batches.moved(inputs, self._device))
+
+    @claims_callbacks
+    @checked
+    def train(
+        self,
+        train_loader: Any,
+        loss_fn: Criterion | None,
+        optimizer: Optimizer,
+        train_metrics: Any,
+        test_loader: Any = None,
+        test_metrics: Any = None,
+        val_loader: Any = None,
+        val_metrics: Any = None,
+        num_epochs: Count = 10,
+        lr_scheduler: LRScheduler | None = None,
+        save_models: Literal["all", "best"] = "all",
+        model_dir: str | os.PathLike[str] | None = None,
+        clip_grads: tuple[float, float] | None = None,
+        *,
+        scheduler_interval: Interval | None = None,
+        gradient_max: Positive = math.inf,
+        accumulate: Count = 1,
+        mixed_precision: Precision = False,
+        compile: bool = False,
+        monitor: str | None = None,
+        patience: Count | None = None,
+        seed: Seed | None = None,
+        checkpoint_every: Count | None = None,
+        progress: bool = True,
+        callbacks: Sequence[Callback] = (),
+    ) -> State:
+        """Train for `num_epochs` or, with `model_dir`, until the run there has that many."""
+        inside = {"gradient_max": gradient_max != math.inf, "accumulate": accumulate > 1}
+        inside |= {"mixed_precision": bool(mixed_precision), "compile": compile}
+        for name, used in inside.items():
+            if used and self._overrides("__train_func__"):
+                raise ConfigError(f"{name} cannot reach inside an overridden __train_func__.")
+        if isinstance(loss_fn, type):
+            raise ConfigError(f"loss_fn is an instance, such as {loss_fn.__name__}().")
+        if clip_grads is not None:
+            clipping.check_range(*clip_grads)
+        if save_models == "best" and model_dir is None:
+            raise ConfigError('save_models="best" needs model_dir.')
+
+        metrics = by_name(train_metrics)
+        loaders = {"train": train_loader}
+        for split, kind, loader, given in (
+            ("valid", "val", val_loader, val_metrics),
+            ("test", "test", test_loader, test_metrics),
+        ):
+            if loader is None and given:
+                raise ConfigError(f"{kind}_metrics has no use without {kind}_loader.")
+            if loader is not None:
+                loaders[split] = self._evaluator(kind, loader, given)
+        runner = Runner(
+            self,
+            dataloaders=loaders,
+            metrics=metrics,
+            monitor=monitor or self._default_monitor(loaders, loss_fn),
+            patience=patience,
+            out=model_dir,
+            seed=seed,
+            checkpoint_every=checkpoint_every,
+            keep=None if save_models == "all" else 1,
+            progress=progress,
+            callbacks=callbacks,
+        )
+        self._optimize_with(optimizer, lr_scheduler, None, scheduler_interval)
+        self.criterion, self.clip_grads = loss_fn, clip_grads
+        self.gradient_max, self.accumulate = gradient_max, accumulate
+        self.mixed_precision, self.compile = mixed_precision, compile
+        self.train_metrics = list(metrics.values())
+        runner.state.optimizer = optimizer
+        runner.on(Events.TRAIN_EPOCH_BEGIN)(lambda state: self._begin_epoch())
+        runner.on(Events.EPOCH_END)(lambda state: self._history.append(numbers(state.metrics)))
+        return runner.fit(num_epochs)
+
+    def evaluate(self, loader: Any, metrics: Any) -> dict[str, Any]:
+        """Each metric by name, through `__eval_function__`, and the loss if that returns one."""
+        return self._evaluate("test", loader, metrics)
+
+    def validate(self, loader: Any, metrics: Any) -> dict[str, Any]:
+        """As `evaluate`, through `__val_function__`."""
+        return self._evaluate("val", loader, metrics)
+
+    def predict(self, inputs: Any) -> Any:
+        with self._evaluating():
+            return self.__predict_func__(inputs)
+
+    def get_train_history(self) -> dict[str, list[float]]:
+        """For each metric, its value in every epoch so far; NaN where an epoch had none."""
+        names = dict.fromkeys(name for row in self._history for name in row)
+        return {name: [row.get(name, math.nan) for row in self._history] for name in names}
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not vars(StandardLearner)[hook]
+
+    def _default_monitor(self, loaders: dict[str, Any], loss_fn: Any) -> str:
+        """The first evaluated metric that knows its direction, or else a loss that is there."""
+        for split, kind in (("valid", "val"), ("test", "test")):
+            if split in loaders:
+                for name, metric in loaders[split]._tally.metrics.items():
+                    if getattr(metric, "higher_is_better", None) is not None:
+                        return f"{split}_{name}"
+                if loss_fn is not None and not self._overrides(_HOOKS[kind]):
+                    return f"{split}_loss"
+        return "train_loss"
+
+    def _evaluator(self, kind: str, loader: Any, metrics: Any) -> Evaluator:
+        named = by_name(metrics)
+        setattr(self, f"{kind}_metrics", list(named.values()))
+        return Evaluator(self, loader, named, step=partial(_call, getattr(self, _HOOKS[kind])))
+
+    def _evaluate(self, kind: str, loader: Any, metrics: Any) -> dict[str, Any]:
+        before = getattr(self, f"{kind}_metrics")  # a callback may call this during `train`
+        try:
+            return self._evaluator(kind, loader, metrics).run()
+        finally:
+            setattr(self, f"{kind}_metrics", before)
+
+    def _measure(self, data: Any, metrics: list[Any]) -> Tensor | None:
+        batch = Learner._prepare(self, data)
+        result = self.eval_step(batch)
+        for metric in metrics:
+            metric.update(result["outputs"], batch[1])
+        return result.get("loss")
+
+    def _begin_epoch(self) -> None:
+        # Double precision, because a step's loss is read as the difference that it makes.
+        dtype = torch.float32 if self._device.type == "mps" else torch.float64
+        self.train_running_loss = torch.zeros((), dtype=dtype, device=self._device)
+
+    def _prepare(self, batch: Any) -> Pair:
+        return batch, None
+
+    def _learn(self, inputs: Any, targets: Any, samples: int) -> dict[str, Any]:
+        before = self.train_running_loss.clone()
+        try:
+            self.__train_func__(inputs)
+        finally:
+            clipping.release(self.model.parameters())
+            # A hook that adds a loss as it is would otherwise keep every step's graph alive.
+            self.train_running_loss = torch.as_tensor(self.train_running_loss).detach()
+        if self._overrides("__train_func__") and not self._stepper.reached:
+            self._step_schedulers("batch")
+        self._stepper.reached = False
+        loss = (self.train_running_loss - before).reshape(())
+        loss /= 1 if self._sums_losses else samples
+        return {"loss": loss, "outputs": None}
+
+    def _clip(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters if self.clip_grads else ():
+            clipping.clamp(parameter, *self.clip_grads)  # type: ignore[misc]
+        super()._clip(parameters)
+
+    def _obstacle(self) -> str | None:
+        return "it has clip_grads" if self.clip_grads else super()._obstacle()
+
+
+def _call(hook: Callable[[Any], Any], batch: Pair) -> dict[str, Any]:
+    loss = hook(batch[0])
+    is_loss = isinstance(loss, float) or (isinstance(loss, Tensor) and not loss.ndim)
+    return {"outputs": None} | ({"loss": loss} if is_loss else {})

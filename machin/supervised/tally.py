@@ -1,0 +1,189 @@
+"""Adding up an epoch's losses and metrics, whichever library the metrics come from."""
+
+import re
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from machin.checkpoint.tree import Encoder, has_state
+from machin.errors import CheckpointError, ConfigError, suggest
+from machin.frame.calling import describe
+from machin.log import logger
+from machin.supervised.batches import count_samples
+from machin.supervised.metrics import MAE, MSE, Accuracy, AverageMeter, EndpointError, FBetaMacro
+
+_NAMED: dict[str, Callable[[], Any]] = {
+    "accuracy": Accuracy,
+    "top5_accuracy": lambda: Accuracy(5),
+    "f1": FBetaMacro,
+    "mse": MSE,
+    "mae": MAE,
+    "epe": EndpointError,
+}
+
+
+class _Function(AverageMeter):
+    """A function that gives a batch's mean, or a value per sample."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+        self.higher_is_better = getattr(function, "higher_is_better", None)
+
+    def update(self, outputs: Any, targets: Any) -> None:  # type: ignore[override]
+        value = self._function(outputs, targets)
+        mean = value.double().mean() if isinstance(value, Tensor) else value
+        super().update(mean, count_samples(outputs, targets))
+
+    def compute(self) -> float:
+        return self.avg if self.count else float("nan")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sum": self.sum, "count": self.count}
+
+
+class _Ignite:
+    """Ignite's metrics read an engine's output, to which they apply their own transform."""
+
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+
+    def update(self, outputs: Any, targets: Any) -> None:
+        engine = SimpleNamespace(state=SimpleNamespace(output=(outputs, targets)))
+        self._metric.iteration_completed(engine)
+
+    def compute(self) -> Any:
+        return self._metric.compute()
+
+    def reset(self) -> None:
+        self._metric.reset()
+
+    def state_dict(self) -> Any:
+        return self._metric.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._metric.load_state_dict(state)
+
+
+def comes_from(value: Any, package: str) -> bool:
+    return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
+
+
+def adapt(metric: Any) -> Any:
+    """An object with `update(outputs, targets)`, `compute` and `reset`."""
+    if isinstance(metric, str):
+        if metric.lower() not in _NAMED:
+            raise ConfigError(f"metrics: unknown metric {metric}.{suggest(metric, _NAMED)}")
+        return _NAMED[metric.lower()]()
+    if isinstance(metric, type):
+        raise ConfigError(f"a metric is an instance, such as {metric.__name__}().")
+    if comes_from(metric, "ignite"):
+        return _Ignite(metric)
+    if comes_from(metric, "torchmetrics"):
+        metric.persistent(True)  # otherwise its state_dict is empty
+    if all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset")):
+        return metric
+    if callable(metric):
+        return _Function(metric)
+    raise ConfigError(
+        "a metric is a name, a function of (outputs, targets), or an object with update, compute "
+        f"and reset; not {describe(metric)}."
+    )
+
+
+def _name(metric: Any) -> str:
+    if isinstance(metric, str):
+        return metric.lower()
+    for name in (getattr(metric, "name", None), getattr(metric, "__name__", None)):
+        if isinstance(name, str) and name:
+            return name.strip("<>")
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
+
+
+def by_name(metrics: Any) -> dict[str, Any]:
+    """A mapping, a list or one metric, as adapted metrics by name."""
+    if isinstance(metrics, Mapping | nn.ModuleDict):
+        pairs = list(metrics.items())
+    else:
+        items = (
+            [] if metrics is None else metrics if isinstance(metrics, list | tuple) else [metrics]
+        )
+        pairs = [(_name(metric), metric) for metric in items]
+    named: dict[str, Any] = {}
+    for name, metric in pairs:
+        if name in named or name == "loss":
+            raise ConfigError(f"metrics: the name {name} is taken. Give a dict with other names.")
+        named[name] = adapt(metric)
+    return named
+
+
+class Tally:
+    """The results of one pass. A step's numbers are weighted by its samples."""
+
+    def __init__(self, metrics: Any) -> None:
+        self.metrics = by_name(metrics)
+        self._means: dict[str, AverageMeter] = {}
+
+    def reset(self, device: Any) -> None:
+        self._means = {}
+        for metric in self.metrics.values():
+            metric.reset()
+            if isinstance(metric, nn.Module):
+                metric.to(device)
+
+    def add(self, result: Mapping[str, Any], targets: Any, samples: int, summed: bool) -> None:
+        for name, value in result.items():
+            if name == "outputs":
+                continue
+            if not isinstance(value, int | float) and getattr(value, "ndim", 1) != 0:
+                raise ConfigError(f"a step's {name} must be one number, not {describe(value)}.")
+            if name not in self._means:
+                self._means[name] = AverageMeter()
+            self._means[name].update(
+                value / samples if summed and name == "loss" else value, samples
+            )
+        if self.metrics and "outputs" not in result:
+            raise ConfigError('metrics need a step that returns "outputs".')
+        if self.metrics and result["outputs"] is not None:  # None: the step has updated them
+            for metric in self.metrics.values():
+                metric.update(result["outputs"], targets)
+
+    def results(self) -> dict[str, Any]:
+        found: dict[str, Any] = {name: meter.avg for name, meter in self._means.items()}
+        for name, metric in self.metrics.items():
+            value = metric.compute()
+            for key, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
+                is_number = isinstance(part, Tensor) and part.numel() == 1
+                found[name if key is None else f"{name}_{key}"] = part.item() if is_number else part
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "means": {name: meter.state_dict() for name, meter in self._means.items()},
+            "metrics": {name: _state_of(metric) for name, metric in self.metrics.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._means = {name: AverageMeter() for name in state["means"]}
+        for name, meter in self._means.items():
+            meter.load_state_dict(state["means"][name])
+        for name, metric in self.metrics.items():
+            if state["metrics"].get(name) is None:
+                logger.warning(
+                    "the metric %s has no saved state, so it misses part of this epoch.", name
+                )
+            else:
+                metric.load_state_dict(state["metrics"][name])
+
+
+def _state_of(metric: Any) -> Any:
+    """None for a metric that cannot be saved, which must not cost the run its checkpoint."""
+    if not has_state(metric):
+        return None
+    try:
+        Encoder().encode(state := metric.state_dict(), "")
+    except CheckpointError:
+        return None
+    return state

@@ -1,0 +1,202 @@
+"""`Trainer`: the engine's front door for a config with upper-case sections."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from machin.arguments import Count, Natural, checked
+from machin.config import Config
+from machin.config.references import caller_classes, classes_in, construct, resolve
+from machin.engine import (
+    Callback,
+    CheckpointCallback,
+    EventDispatcher,
+    Events,
+    State,
+    TensorboardCallback,
+)
+from machin.engine.dispatcher import claims_callbacks
+from machin.errors import ConfigError
+from machin.frame.devices import parse_device
+from machin.log import logger
+from machin.supervised import batches
+from machin.supervised.evaluator import Evaluator
+from machin.supervised.inference import prediction
+from machin.supervised.learner import Criterion, Learner
+from machin.supervised.metrics import EndpointError
+from machin.supervised.runner import Runner
+from machin.supervised.trainer_config import parse_settings, warn_of_near_misses
+
+__all__ = ["Trainer"]
+
+
+class ScaledLearner(Learner):
+    """The model predicts the target divided by `scale`. Metrics are in the target's own units."""
+
+    scale = 1.0
+
+    def _loss(self, outputs: Any, targets: Any) -> Tensor:
+        if self.scale != 1:
+            targets = batches.map_tensors(lambda target: target / self.scale, targets)
+        return super()._loss(outputs, targets)
+
+    def measuring_step(self, batch: batches.Pair) -> dict[str, Any]:
+        result = self.eval_step(batch)
+        return result | {"outputs": prediction(result["outputs"]) * self.scale}
+
+
+class Trainer:
+    """Trains `model` as `cfg` says. With `CKPT_DIR`, it continues the run that it finds there.
+
+    `metric` is what `VALIDATE_ON: metric` means: by default, the endpoint error.
+    """
+
+    @claims_callbacks
+    @checked
+    def __init__(
+        self,
+        cfg: Any,
+        model: nn.Module,
+        train_loader: Any,
+        val_loader: Any = None,
+        *,
+        metric: Any = None,
+        progress: bool = True,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._settings = parse_settings(cfg)
+        warn_of_near_misses(cfg)
+        self._check_distribution()
+        self.cfg, self.model = Config(cfg), model
+        self.train_loader, self.val_loader = train_loader, val_loader
+        self._metric, self._progress, self._callbacks = metric, progress, list(callbacks)
+        self.runner: Runner | None = None
+        """That of the latest `train`."""
+
+    def _check_distribution(self) -> None:
+        if self._settings.DISTRIBUTED.USE:
+            raise ConfigError("DISTRIBUTED.USE is true, but Trainer runs in one process.")
+
+    @checked
+    def train(
+        self,
+        loss_fn: Criterion | None = None,
+        optimizer: optim.Optimizer | None = None,
+        scheduler: LRScheduler | None = None,
+        total_iterations: Count | None = None,
+        start_iteration: Natural | None = None,
+    ) -> State:
+        """An argument wins over the config. Iterations are steps with `NUM_STEPS`, else epochs.
+
+        `start_iteration` is the number that count as done already.
+        """
+        cfg = self._settings
+        by_steps = cfg.NUM_STEPS is not None
+        total = total_iterations or cfg.NUM_STEPS or cfg.EPOCHS
+        if total is None or (start_iteration or 0) > total:
+            raise ConfigError(
+                "set EPOCHS, NUM_STEPS or total_iterations, to start_iteration or more."
+            )
+        self.runner = runner = self._runner(self._learner(loss_fn, optimizer, scheduler), by_steps)
+        counter = "step" if by_steps else "epoch"
+        runner.state[counter] = start_iteration or 0
+        return runner.fit(max_steps=total) if by_steps else runner.fit(total)
+
+    def _learner(self, loss_fn: Any, optimizer: Any, scheduler: Any) -> ScaledLearner:
+        cfg, model = self._settings, self.model
+        if cfg.DEVICE is not None:
+            model.to(_device(cfg.DEVICE))
+        if loss_fn is None:
+            home = None if cfg.CRITERION.CUSTOM else nn
+            loss_fn = _build("CRITERION", cfg.CRITERION, nn.Module, home)
+        if optimizer is None and scheduler is not None:
+            optimizer = scheduler.optimizer
+        if optimizer is None:
+            if "lr" in cfg.OPTIMIZER.PARAMS:
+                raise ConfigError("OPTIMIZER.PARAMS.lr: write it as OPTIMIZER.LR.")
+            arguments = model.parameters(), cfg.OPTIMIZER.LR
+            optimizer = _build("OPTIMIZER", cfg.OPTIMIZER, optim.Optimizer, optim, *arguments)
+        if scheduler is None and cfg.SCHEDULER.USE:
+            home = optim.lr_scheduler
+            scheduler = _build("SCHEDULER", cfg.SCHEDULER, LRScheduler, home, optimizer)
+        by_batch = scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau)
+        learner = ScaledLearner(
+            model,
+            optimizer,
+            loss_fn,
+            lr_scheduler=scheduler,
+            scheduler_interval="batch" if by_batch else None,
+            gradient_max=cfg.GRAD_CLIP.VALUE if cfg.GRAD_CLIP.USE else float("inf"),
+            accumulate=cfg.ACCUMULATE,
+            mixed_precision=cfg.MIXED_PRECISION,
+            compile=cfg.COMPILE,
+        )
+        learner.scale = cfg.TARGET_SCALE_FACTOR
+        if isinstance(loss_fn, nn.Module):
+            loss_fn.to(learner._device)
+        model.train()
+        for layer in model.modules():
+            if cfg.FREEZE_BATCH_NORM and isinstance(layer, _BatchNorm):
+                layer.eval()
+        return learner
+
+    def _runner(self, learner: ScaledLearner, by_steps: bool) -> Runner:
+        cfg, loaders, monitor = self._settings, {"train": self.train_loader}, "train_loss"
+        if self.val_loader is not None:
+            monitor = "-valid_metric" if cfg.VALIDATE_ON == "metric" else "valid_loss"
+            metric = EndpointError() if self._metric is None else self._metric
+            if getattr(metric, "higher_is_better", None) and cfg.VALIDATE_ON == "metric":
+                monitor = "+valid_metric"
+            if cfg.VALIDATE_ON == "metric" or self._metric is not None:
+                step = learner.measuring_step
+                loaders["valid"] = Evaluator(
+                    learner, self.val_loader, {"metric": metric}, step=step
+                )
+            else:
+                loaders["valid"] = self.val_loader
+        runner = Runner(
+            learner,
+            dataloaders=loaders,
+            monitor=monitor,
+            out=cfg.CKPT_DIR,
+            seed=cfg.SEED,
+            validate_every=1 if by_steps else cfg.VALIDATE_INTERVAL or 1,
+            epoch_length=cfg.VALIDATE_INTERVAL if by_steps else None,
+            progress=self._progress,
+            callbacks=self._callbacks,
+        )
+        present = EventDispatcher()._serving(self._callbacks)
+        if cfg.CKPT_DIR is None:
+            logger.info("CKPT_DIR is not set, so this run is not saved.")
+        elif not any(isinstance(callback, CheckpointCallback) for callback in present):
+            steps = cfg.CKPT_INTERVAL if by_steps else None
+            epochs = None if steps else cfg.CKPT_INTERVAL or 1
+            best = {"metric": runner._monitor.metric, "mode": runner._monitor.mode}
+            runner.add_callback(CheckpointCallback(steps, epochs=epochs, **best))  # type: ignore[arg-type]
+        if cfg.LOG_DIR is not None:
+            runner.add_callback(TensorboardCallback(cfg.LOG_DIR, every=cfg.LOG_ITERATIONS_INTERVAL))
+        runner.on(Events.TRAIN_BATCH_END, every=cfg.LOG_ITERATIONS_INTERVAL)(log_loss)
+        return runner
+
+
+def log_loss(state: State, every: int) -> None:
+    if state.crossed(every) and state.loss is not None:
+        logger.info("epoch %d, step %d: loss %.4g", state.epoch + 1, state.step, float(state.loss))
+
+
+def _device(name: Any) -> torch.device:
+    """A bare number is that GPU's."""
+    return parse_device(f"cuda:{name}" if str(name).isdecimal() else name)
+
+
+def _build(where: str, section: Any, kind: type, home: ModuleType | None, *args: Any) -> Any:
+    named = caller_classes(kind)
+    if home is not None:
+        named = {**named, **classes_in(home, kind)}
+    cls = resolve(section.NAME, kind, f"{where}.NAME", named)
+    return construct(cls, args, section.PARAMS, f"{where}.PARAMS")

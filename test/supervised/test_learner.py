@@ -1,0 +1,96 @@
+import pytest
+import torch
+from torch import nn, optim
+
+from machin import ConfigError, Runner
+from machin.supervised import Learner
+from machin.testing import check_framework
+from test.helpers import warnings_in
+from test.supervised.helpers import CLASSES, INPUTS, flat, loader, network, runner
+
+
+def test_learner_keeps_the_promises_of_a_framework():
+    settings = {"models": ["LeNet5"], "criterion": "CrossEntropyLoss", "accumulate": 2}
+    settings |= {
+        "lr_scheduler": "OneCycleLR",
+        "lr_scheduler_kwargs": {"max_lr": 0.1, "total_steps": 9},
+    }
+
+    def train(learner):
+        assert learner.learn((torch.randn(2, 1, 28, 28), torch.tensor([1, 2])))["loss"] > 0
+
+    check_framework(Learner, train, config={"frame_config": settings})
+
+
+class Autoencoder(Learner):
+    def split_batch(self, batch):
+        return batch[0], batch[0]
+
+    def train_step(self, batch):
+        inputs, targets = batch
+        outputs = self.predict_step(inputs + 0.1 * torch.randn_like(inputs))
+        loss, size = self.criterion(outputs, targets), outputs.square().mean()
+        self.optimize(loss + 0.01 * size)
+        return {"loss": loss, "size": size, "outputs": (outputs, {"mean": outputs.mean(1)})}
+
+
+@pytest.mark.parametrize("precision", [False, True])
+def test_overridden_step_is_captured_with_nested_outputs(precision, graphs):
+    results = []
+    for compile in (False, True):
+        torch.manual_seed(0)
+        learner = Autoencoder(nn.Linear(4, 4), criterion=nn.MSELoss(), mixed_precision=precision)
+        state = Runner(
+            learner, {"train": loader(drop_last=True)}, compile=compile, metrics=["mae"]
+        ).fit(2)
+        results.append((flat(learner.model), state.metrics, state.outputs))
+    assert (len(graphs), learner._learning.fallback) == (1, None)
+    assert results[0][1].keys() >= {"train_size", "train_mae"}
+    torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
+
+
+def test_really_compiled_step_agrees_with_eager(caplog):
+    results = []
+    for compile in (False, True):
+        options = {"lr_scheduler": optim.lr_scheduler.OneCycleLR, "gradient_max": 0.5, "seed": 0}
+        options["lr_scheduler_kwargs"] = {"max_lr": 0.05, "total_steps": 15}
+        run = runner(network(nn.Dropout(0.2)), valid=loader(), compile=compile, **options)
+        results.append((flat(run.fit(3).model), run.state.metrics))
+    assert len(run.learner._learning._graphs) == 1
+    assert "eagerly" not in caplog.text
+    torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
+
+
+def test_what_cannot_be_captured_runs_eagerly_with_one_line(caplog, graphs):
+    run, losses = runner(compile=True), []
+    run.learner.set_backward_function(lambda loss: (losses.append(loss), loss.backward()))
+    run.fit()
+    assert (len(losses), graphs) == (5, [])
+    assert warnings_in(caplog) == [
+        "Learner's step runs eagerly, because it has a custom backward function."
+    ]
+
+
+def test_options_that_a_step_would_bypass_are_refused():
+    class Own(Learner):
+        def train_step(self, batch):
+            return {"loss": self.model(batch[0]).mean()}
+
+    with pytest.raises(ConfigError, match="gradient_max needs a train_step that calls optimize"):
+        Own(network(), gradient_max=1).learn((INPUTS, CLASSES))
+
+
+def test_predict_uses_evaluation_mode_and_leaves_the_mode_alone():
+    learner = Learner(network(nn.Dropout()))
+    outputs = learner.predict(INPUTS)
+    assert learner.model[1].training
+    assert not outputs.requires_grad
+    assert torch.equal(outputs, learner.model.eval()(INPUTS))
+
+
+def test_criterion_with_parameters_is_saved(tmp_path):
+    learners = [Learner(network(), criterion=nn.Bilinear(3, 3, 1)) for _ in range(2)]
+    learners[0].criterion.weight.data += 1
+    learners[0].save(tmp_path)
+    learners[1].resume(tmp_path)
+    assert torch.equal(*(learner.criterion.weight for learner in learners))

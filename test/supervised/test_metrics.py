@@ -1,0 +1,84 @@
+import ignite.metrics
+import pytest
+import torch
+import torchmetrics
+from sklearn import metrics as reference
+
+from machin import ConfigError
+from machin.supervised import (
+    MAE,
+    MSE,
+    Accuracy,
+    AverageMeter,
+    EndpointError,
+    Evaluator,
+    FBetaMacro,
+    Learner,
+)
+
+GENERATOR = torch.Generator().manual_seed(0)
+SCORES, VALUES = torch.randn(2, 50, 6, generator=GENERATOR)
+SCORES[:, 5] = -9  # a class that neither occurs nor is predicted
+CLASSES = torch.randint(5, (50,), generator=GENERATOR)
+ACCURACY = reference.accuracy_score(CLASSES, SCORES.argmax(1))
+F2 = reference.fbeta_score(CLASSES, SCORES.argmax(1), beta=2, average="macro")
+
+
+def measure(metric, targets):
+    batches = list(zip(SCORES.split(16), targets.split(16), strict=True))
+    evaluator = Evaluator(Learner(torch.nn.Identity(), None), batches, {"it": metric})
+    evaluator.run()
+    return evaluator.run()["it"]  # the second pass starts afresh
+
+
+@pytest.mark.parametrize(
+    ("metric", "targets", "expected"),
+    [
+        (Accuracy(), CLASSES, ACCURACY),
+        (Accuracy(), CLASSES[:, None], ACCURACY),
+        (Accuracy(), torch.eye(6)[CLASSES], ACCURACY),
+        (
+            Accuracy(topK=3),
+            CLASSES,
+            reference.top_k_accuracy_score(CLASSES, SCORES, k=3, labels=range(6)),
+        ),
+        (FBetaMacro(2), CLASSES, F2),
+        (MSE(), VALUES, reference.mean_squared_error(VALUES, SCORES)),
+        (MAE(), VALUES, reference.mean_absolute_error(VALUES, SCORES)),
+        (EndpointError(), VALUES, reference.pairwise.paired_distances(VALUES, SCORES).mean()),
+        (torchmetrics.Accuracy("multiclass", num_classes=6), CLASSES, ACCURACY),
+        (ignite.metrics.Accuracy(), CLASSES, ACCURACY),
+        (1 - ignite.metrics.Accuracy(), CLASSES, 1 - ACCURACY),
+        (ignite.metrics.Accuracy(lambda pair: (pair[0], pair[0].argmax(1))), CLASSES, 1),
+        (lambda outputs, targets: outputs.argmax(1) == targets, CLASSES, ACCURACY),
+    ],
+)
+def test_metric_over_uneven_batches_matches_scikit_learn(metric, targets, expected):
+    assert measure(metric, targets) == pytest.approx(expected)
+
+
+def test_ignored_class_is_left_out():
+    scores, classes = torch.eye(3), torch.tensor([0, -100, 1])
+    assert Accuracy()(scores, classes) == 0.5
+    assert FBetaMacro(1)(scores, classes) == pytest.approx(1 / 3)
+
+
+def test_average_meter():
+    meter = AverageMeter()
+    meter.update(1.0)
+    meter.update(torch.tensor(5.0), n=3)
+    assert (meter.val, meter.sum, meter.count, meter.avg) == (5, 16, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("metric", "outputs", "targets", "message"),
+    [
+        (Accuracy(), SCORES[:, :1], CLASSES, r"scores \[B, classes"),
+        (Accuracy(), SCORES[:, :2], CLASSES, "classes that the outputs have"),
+        (Accuracy(7), SCORES, CLASSES, "at least 7 classes"),
+        (MSE(), SCORES[:, :1], SCORES[:, 0], r"equal shapes.*\[50, 1\].*\[50\]"),
+    ],
+)
+def test_shapes_that_would_mislead_are_refused(metric, outputs, targets, message):
+    with pytest.raises(ConfigError, match=message):
+        metric.update(outputs, targets)
