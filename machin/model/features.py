@@ -1,13 +1,15 @@
 """From a state to the input of a network."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from machin.errors import ConfigError
+from machin.model.images import ImageEncoder, is_image
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -22,6 +24,17 @@ def observation_parts(space: Space[Any]) -> dict[str, Space[Any]]:
                 "Wrap the environment in gymnasium.wrappers.FlattenObservation."
             )
     return parts
+
+
+def _entries(keys: Collection[str], state: Tensor | None, others: dict[str, Tensor]) -> Any:
+    """A network's inputs by key. A lone input serves whatever its name."""
+    given = others if state is None else {"state": state, **others}
+    if len(given) == len(keys) == 1:
+        return dict(zip(keys, given.values(), strict=True))
+    for key in keys:
+        if key not in given:
+            raise ConfigError(f"the network needs the state key {key}; it got {list(given)}.")
+    return given
 
 
 class Features:
@@ -40,13 +53,8 @@ class Features:
                 self._categories[key] = tuple(pairs)
 
     def __call__(self, state: Tensor | None, others: dict[str, Tensor]) -> Tensor:
-        given = others if state is None else {"state": state, **others}
-        if len(given) == len(self._categories) == 1:
-            given = dict(zip(self._categories, given.values(), strict=True))
-        columns = []
+        given, columns = _entries(self._categories, state, others), []
         for key, categories in self._categories.items():
-            if key not in given:
-                raise ConfigError(f"the network needs the state key {key}; it got {list(given)}.")
             value = given[key].flatten(1)
             for i, (start, count) in enumerate(categories):
                 indices = torch.arange(start, start + count, device=value.device)
@@ -54,3 +62,29 @@ class Features:
             if not categories:
                 columns.append(value / 255 if value.dtype == torch.uint8 else value.float())
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+
+class ImageFeatures(nn.Module):
+    """As `Features`, but each image goes through convolutions first."""
+
+    def __init__(self, parts: dict[str, Space[Any]]) -> None:
+        super().__init__()
+        images = {key: ImageEncoder(p.shape or ()) for key, p in parts.items() if is_image(p)}
+        rest = [(key, part) for key, part in parts.items() if key not in images]
+        self._keys, self._images = tuple(parts), tuple(images)
+        self.encoders = nn.ModuleList(images.values())
+        self.rest = Features(spaces.Dict(rest)) if rest else None
+        self.size = sum(part.size for part in (*images.values(), self.rest) if part is not None)
+
+    def forward(self, state: Tensor | None, others: dict[str, Tensor]) -> Tensor:
+        given = _entries(self._keys, state, others)
+        pairs = zip(self._images, self.encoders, strict=True)
+        columns = [encoder(given[key]) for key, encoder in pairs]
+        return torch.cat(columns if self.rest is None else [*columns, self.rest(None, given)], 1)
+
+
+def features_for(observation: int | Space[Any], cnn: bool) -> Features | ImageFeatures:
+    parts = {} if isinstance(observation, int) else observation_parts(observation)
+    if cnn and any(map(is_image, parts.values())):
+        return ImageFeatures(parts)
+    return Features(observation)

@@ -1,41 +1,34 @@
-"""Multilayer perceptrons for each role that a model can have."""
+"""A network for each role that a model can have.
+
+Each is a multilayer perceptron. Images pass through convolutions first, unless `cnn` is false.
+"""
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import torch
 from gymnasium import Space, spaces
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from machin.arguments import Count, Finite, checked
+from machin.env.actions import MASK, allowed, one_hot, option_counts, softmax
 from machin.errors import ConfigError
-from machin.model.features import Features
+from machin.model.features import features_for
+from machin.model.layers import Activation, dueling_sum, mlp
 
 Size = Count | Space
-Activation = Literal["relu", "tanh", "elu", "silu", "gelu"]
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_FORBIDDEN = -1e9  # a logit; minus infinity would make the entropy NaN
 
 
-def _mlp(sizes: Sequence[int], activation: str, output_gain: float | None = None) -> nn.Sequential:
-    """With `output_gain`, orthogonal weights, as on-policy methods want (Engstrom et al., 2020)."""
-    linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
-    if output_gain is not None:
-        for linear in linears:
-            gain = output_gain if linear is linears[-1] else math.sqrt(2)
-            nn.init.orthogonal_(linear.weight, gain)
-            nn.init.zeros_(linear.bias)
-    layers = [layer for linear in linears for layer in (linear, _ACTIVATIONS[activation]())]
-    return nn.Sequential(*layers[:-1])
-
-
-def _discrete_count(actions: int | Space[Any], network: str) -> int:
-    if not isinstance(actions, int | spaces.Discrete):
-        raise ConfigError(f"{network} cannot choose actions from {actions}.")
-    return actions if isinstance(actions, int) else int(actions.n)
+def _counts(actions: int | Space[Any], network: nn.Module) -> tuple[int, ...]:
+    counts = (actions,) if isinstance(actions, int) else option_counts(actions)
+    if not counts:
+        raise ConfigError(f"{type(network).__name__} cannot choose actions from {actions}.")
+    return counts
 
 
 class _Bounded(nn.Module):
@@ -53,9 +46,14 @@ class _Bounded(nn.Module):
         self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-8))
         return len(low)
 
+    def _set_actions(self, actions: int | Space[Any]) -> int:
+        """As `_set_bounds`, but discrete actions have an entry for each option instead."""
+        self._counts = () if isinstance(actions, int) else option_counts(actions)
+        return sum(self._counts) or self._set_bounds(actions)
+
 
 class QNetwork(nn.Module):
-    """The value of each discrete action, `[B, actions]`."""
+    """The value of each discrete action, `[B, actions]`; for MultiDiscrete, of each combination."""
 
     @checked
     def __init__(
@@ -64,14 +62,45 @@ class QNetwork(nn.Module):
         actions: Size,
         hidden: Sequence[Count] = (64, 64),
         activation: Activation = "relu",
+        *,
+        dueling: bool = False,
+        noisy: bool = False,
+        cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features = Features(observation)
-        count = _discrete_count(actions, "QNetwork")
-        self.layers = _mlp([self.features.size, *hidden, count], activation)
+        self.features, self.dueling = features_for(observation, cnn), dueling
+        outputs = math.prod(_counts(actions, self)) + dueling
+        self.layers = mlp([self.features.size, *hidden, outputs], activation, noisy=noisy)
 
     def forward(self, state: Tensor | None = None, **others: Tensor) -> Tensor:
-        return self.layers(self.features(state, others))
+        output = self.layers(self.features(state, others))
+        return dueling_sum(output) if self.dueling else output
+
+
+class DistributionalQNetwork(nn.Module):
+    """The probabilities of each action's returns, `[B, actions, atoms]`."""
+
+    @checked
+    def __init__(
+        self,
+        observation: Size,
+        actions: Size,
+        hidden: Sequence[Count] = (64, 64),
+        activation: Activation = "relu",
+        *,
+        atoms: Annotated[int, Field(ge=2)] = 51,
+        dueling: bool = True,
+        noisy: bool = True,
+        cnn: bool = True,
+    ) -> None:
+        super().__init__()
+        self.features, self.dueling, self.atoms = features_for(observation, cnn), dueling, atoms
+        outputs = (math.prod(_counts(actions, self)) + dueling) * atoms
+        self.layers = mlp([self.features.size, *hidden, outputs], activation, noisy=noisy)
+
+    def forward(self, state: Tensor | None = None, **others: Tensor) -> Tensor:
+        logits = self.layers(self.features(state, others)).unflatten(1, (-1, self.atoms))
+        return (dueling_sum(logits) if self.dueling else logits).softmax(2)
 
 
 class ValueNetwork(nn.Module):
@@ -79,18 +108,26 @@ class ValueNetwork(nn.Module):
 
     @checked
     def __init__(
-        self, observation: Size, hidden: Sequence[Count] = (64, 64), activation: Activation = "tanh"
+        self,
+        observation: Size,
+        hidden: Sequence[Count] = (64, 64),
+        activation: Activation = "tanh",
+        *,
+        cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features = Features(observation)
-        self.layers = _mlp([self.features.size, *hidden, 1], activation, output_gain=1.0)
+        self.features = features_for(observation, cnn)
+        self.layers = mlp([self.features.size, *hidden, 1], activation, output_gain=1.0)
 
     def forward(self, state: Tensor | None = None, **others: Tensor) -> Tensor:
         return self.layers(self.features(state, others))
 
 
 class StochasticActor(nn.Module):
-    """A categorical policy, or for a Box a Gaussian one: action, log-probability and entropy."""
+    """A categorical policy, or for a Box a Gaussian one: action, log-probability and entropy.
+
+    It never chooses an option that the state's `action_mask` forbids.
+    """
 
     @checked
     def __init__(
@@ -100,9 +137,11 @@ class StochasticActor(nn.Module):
         hidden: Sequence[Count] = (64, 64),
         activation: Activation = "tanh",
         log_std: Finite = 0.0,
+        *,
+        cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features = Features(observation)
+        self.features = features_for(observation, cnn)
         self.log_std = None
         if isinstance(actions, spaces.Box):
             count = spaces.flatdim(actions)
@@ -110,24 +149,40 @@ class StochasticActor(nn.Module):
         elif log_std:
             raise ConfigError("StochasticActor, log_std: discrete actions have none.")
         else:
-            count = _discrete_count(actions, "StochasticActor")
-        self.layers = _mlp([self.features.size, *hidden, count], activation, output_gain=0.01)
+            self._counts = _counts(actions, self)
+            count = sum(self._counts)
+        self.layers = mlp([self.features.size, *hidden, count], activation, output_gain=0.01)
 
     def forward(
         self, state: Tensor | None = None, action: Tensor | None = None, **others: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         output = self.layers(self.features(state, others))
         if self.log_std is None:
-            log_probs = output.log_softmax(1)
-            probs = log_probs.exp()
-            action = torch.multinomial(probs, 1) if action is None else action.reshape(-1, 1)
-            return action, log_probs.gather(1, action), -(probs * log_probs).sum(1, keepdim=True)
+            if MASK in others:
+                output = torch.where(allowed(others, self._counts, output), output, _FORBIDDEN)
+            return self._choose(output, action)
         std = self.log_std.exp()
         if action is None:
             action = (output + std * torch.randn_like(output)).detach()
         log_prob = -0.5 * ((action - output) / std).square() - self.log_std - _LOG_SQRT_2PI
         entropy = (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(len(output), 1)
         return action, log_prob.sum(1, keepdim=True), entropy
+
+    def _choose(self, logits: Tensor, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The choices of a MultiDiscrete action are independent."""
+        if len(self._counts) == 1:
+            return _categorical(logits, action)
+        given = [None] * len(self._counts) if action is None else action.flatten(1).split(1, 1)
+        parts = map(_categorical, logits.split(list(self._counts), 1), given)
+        chosen, log_prob, entropy = (torch.cat(outputs, 1) for outputs in zip(*parts, strict=True))
+        return chosen, log_prob.sum(1, keepdim=True), entropy.sum(1, keepdim=True)
+
+
+def _categorical(logits: Tensor, action: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    log_probs = logits.log_softmax(1)
+    probs = log_probs.exp()
+    action = torch.multinomial(probs, 1) if action is None else action.reshape(-1, 1)
+    return action, log_probs.gather(1, action), -(probs * log_probs).sum(1, keepdim=True)
 
 
 class SquashedActor(_Bounded):
@@ -144,10 +199,12 @@ class SquashedActor(_Bounded):
         actions: Size,
         hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
+        *,
+        cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features = Features(observation)
-        self.layers = _mlp([self.features.size, *hidden, 2 * self._set_bounds(actions)], activation)
+        self.features = features_for(observation, cnn)
+        self.layers = mlp([self.features.size, *hidden, 2 * self._set_bounds(actions)], activation)
 
     def forward(self, state: Tensor | None = None, **others: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.layers(self.features(state, others)).chunk(2, 1)
@@ -160,8 +217,8 @@ class SquashedActor(_Bounded):
         return self.center + self.radius * sample.tanh(), log_prob.sum(1, keepdim=True)
 
 
-class ActionValueNetwork(_Bounded):
-    """The value of a state and a continuous action, `[B, 1]`."""
+class DeterministicActor(_Bounded):
+    """An action within the bounds of a Box, or for discrete actions each option's probability."""
 
     @checked
     def __init__(
@@ -170,15 +227,61 @@ class ActionValueNetwork(_Bounded):
         actions: Size,
         hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
+        *,
+        cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features = Features(observation)
-        self.layers = _mlp([self.features.size + self._set_bounds(actions), *hidden, 1], activation)
+        self.features = features_for(observation, cnn)
+        self.layers = mlp([self.features.size, *hidden, self._set_actions(actions)], activation)
+
+    def forward(self, state: Tensor | None = None, **others: Tensor) -> Tensor:
+        output = self.layers(self.features(state, others))
+        if self._counts:
+            return softmax(output, self._counts)
+        return self.center + self.radius * output.tanh()
+
+
+class ActionValueNetwork(_Bounded):
+    """The value of a state and an action, `[B, 1]`.
+
+    A discrete action comes as indices, or as floats with one entry per option.
+    """
+
+    @checked
+    def __init__(
+        self,
+        observation: Size,
+        actions: Size,
+        hidden: Sequence[Count] = (256, 256),
+        activation: Activation = "relu",
+        *,
+        cnn: bool = True,
+    ) -> None:
+        super().__init__()
+        self.features = features_for(observation, cnn)
+        self.layers = mlp([self.features.size + self._set_actions(actions), *hidden, 1], activation)
 
     def forward(
         self, state: Tensor | None = None, action: Tensor | None = None, **others: Tensor
     ) -> Tensor:
         if action is None:
-            raise ConfigError("ActionValueNetwork needs an action.")
-        unscaled = (action.flatten(1) - self.center) / self.radius
-        return self.layers(torch.cat([self.features(state, others), unscaled], 1))
+            raise ConfigError(f"{type(self).__name__} needs an action.")
+        return self.layers(torch.cat([self.features(state, others), self._encode(action)], 1))
+
+    def _encode(self, action: Tensor) -> Tensor:
+        if not self._counts:
+            return (action.flatten(1) - self.center) / self.radius
+        return action if action.is_floating_point() else one_hot(action, self._counts)
+
+
+class Discriminator(ActionValueNetwork):
+    """The probability that the policy, and not the expert, took this action here, `[B, 1]`."""
+
+    def forward(
+        self, state: Tensor | None = None, action: Tensor | None = None, **others: Tensor
+    ) -> Tensor:
+        return super().forward(state, action, **others).sigmoid()
+
+    def _encode(self, action: Tensor) -> Tensor:
+        # The environment gets a clipped action, so what lies beyond must not give the policy away.
+        return super()._encode(action).clamp(-1, 1)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from machin.env.actions import MASK
 from machin.errors import ConfigError
 
 _EPSILON, _LIMIT = 1e-8, 10.0
@@ -56,14 +57,14 @@ class StateNormalizer(nn.Module):
 
     def observe(self, state: Mapping[str, Tensor]) -> None:
         for key, value in state.items():
-            if value.is_floating_point():
+            if value.is_floating_point() and key != MASK:
                 self.prepare(key, value.shape[1:]).observe(value)
 
     def forward(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {key: self._normalize(key, value) for key, value in state.items()}
 
     def _normalize(self, key: str, value: Tensor) -> Tensor:
-        if not (value.is_floating_point() and self._modules):
+        if key == MASK or not (value.is_floating_point() and self._modules):
             return value
         moments: Any = self._modules.get(self._name(key))
         if moments is None or moments.mean.shape != value.shape[1:]:
