@@ -2,5 +2,6 @@
 
 from machin.frame.buffers.batch import Batch
 from machin.frame.buffers.buffer import Buffer
+from machin.frame.buffers.prioritized import PrioritizedBuffer
 
-__all__ = ["Batch", "Buffer"]
+__all__ = ["Batch", "Buffer", "PrioritizedBuffer"]

@@ -43,6 +43,7 @@ class Batch(dict[str, Any]):
         )
 
     def to(self, device: torch.device) -> "Batch":
+        """The batch on `device`."""
         return self if self["reward"].device == device else self.map(lambda t: t.to(device))
 
 

@@ -1,0 +1,96 @@
+"""Proportional prioritised replay (Schaul et al., 2016)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from machin.arguments import Count, Fraction, NonNegative, Positive, checked
+from machin.checkpoint import Table
+from machin.errors import ConfigError
+from machin.frame.buffers.batch import Batch
+from machin.frame.buffers.buffer import Buffer
+from machin.frame.buffers.sum_tree import SumTree
+
+
+class PrioritizedBuffer(Buffer):
+    """Samples a row in proportion to (|error| + `epsilon`) ** `alpha`.
+
+    A new row has the highest priority so far. `beta` is the exponent of the importance weights,
+    and rises to 1 as batches are sampled.
+    """
+
+    @checked
+    def __init__(
+        self,
+        buffer_size: Count,
+        buffer_device: str | torch.device = "cpu",
+        epsilon: Positive = 0.01,
+        alpha: NonNegative = 0.6,
+        beta: Fraction = 0.4,
+        beta_increment_per_sampling: Fraction = 0.001,
+    ) -> None:
+        super().__init__(buffer_size, buffer_device)
+        self.epsilon, self.alpha, self.beta = epsilon, alpha, beta
+        self.beta_increment_per_sampling = beta_increment_per_sampling
+        self._tree = SumTree(buffer_size)
+        self._highest = 1.0
+
+    def clear(self) -> None:
+        super().clear()
+        self._tree, self._highest = SumTree(self.buffer_size), 1.0
+
+    def _advance(self, count: int) -> None:
+        self._tree.set((self._stored + np.arange(count)) % self.buffer_size, self._highest)
+        super()._advance(count)
+
+    def sample_rows(self, batch_size: int) -> Tensor:
+        """One row from each of `batch_size` equal shares of the total priority."""
+        self._require_rows()
+        shares = np.arange(batch_size) + torch.rand(batch_size, dtype=torch.float64).numpy()
+        return torch.from_numpy(self._tree.find(shares * (self._tree.total() / batch_size)))
+
+    def weigh(self, rows: Tensor) -> Tensor:
+        """The importance weights of a sample, `[B, 1]`, the largest being 1. Raises `beta`."""
+        priorities = self._tree.leaves[rows.numpy(force=True)]
+        weights = (priorities.min() / priorities) ** self.beta
+        self.beta = min(1.0, self.beta + self.beta_increment_per_sampling)
+        return torch.from_numpy(weights.astype(np.float32)[:, None])
+
+    def sample_batch(self, batch_size: int) -> Batch:
+        """The batch also has `importance_weight`, and `buffer_row` for `update_priority`."""
+        rows = self.sample_rows(batch_size)
+        weights = self.weigh(rows).to(self.buffer_device)
+        return Batch(self.gather(rows), importance_weight=weights, buffer_row=rows[:, None])
+
+    def update_priority(self, priorities: Any, indexes: Any) -> None:
+        """Set the priority of the rows `indexes` from their errors, whose sign does not matter."""
+        errors, rows = (torch.as_tensor(v).numpy(force=True).ravel() for v in (priorities, indexes))
+        if len(errors) != len(rows) or not np.isfinite(errors).all():
+            raise ConfigError(f"update_priority needs {len(rows)} finite errors, one per row.")
+        if not len(rows):
+            return
+        if rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= self.size():
+            raise ConfigError(
+                f"update_priority takes errors, and then row numbers below {self.size()}."
+            )
+        values = (np.abs(errors, dtype=np.float64) + self.epsilon) ** self.alpha
+        self._tree.set(rows, values)
+        self._highest = max(self._highest, float(values.max()))
+
+    def state_dict(self) -> dict[str, Any]:
+        # A table of their own: they change all over, and would have every row written again.
+        leaves = Table(leaves=torch.from_numpy(self._tree.leaves[: self.size()]))
+        own = {"priorities": leaves, "highest": self._highest, "beta": self.beta}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "priorities" not in state:
+            raise ConfigError("it was saved without priorities")
+        leaves = state["priorities"]["leaves"].roll(-self._shift(state)).numpy()
+        self._load_rows(state)
+        self._tree = SumTree(self.buffer_size)
+        self._tree.set(np.arange(len(leaves)), leaves)
+        self._highest, self.beta = state["highest"], state["beta"]
