@@ -1,6 +1,7 @@
 """Targets and losses as pure functions. Per-sample values are columns, `[B, 1]`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +10,19 @@ from machin.errors import ConfigError
 
 __all__ = [
     "alpha_loss",
+    "categorical_loss",
+    "categorical_target",
     "check_same_shape",
     "clipped_surrogate_loss",
+    "discriminator_loss",
     "gae",
+    "hysteretic_target",
+    "imitation_reward",
+    "policy_gradient_loss",
+    "sampled_kl",
     "soft_policy_loss",
     "soft_value",
+    "surrogate_loss",
     "td_target",
     "value_loss",
 ]
@@ -28,17 +37,81 @@ def check_same_shape(*tensors: Tensor) -> None:
             raise ConfigError(f"the terms of a loss must have one shape, but have {shapes}.")
 
 
-def td_target(reward: Tensor, next_value: Tensor, terminal: Tensor, discount: float) -> Tensor:
-    """One-step return. Only a true ending stops the bootstrap; a time limit does not."""
+def td_target(
+    reward: Tensor, next_value: Tensor, terminal: Tensor, discount: float | Tensor
+) -> Tensor:
+    """The bootstrapped return. Only a true ending stops the bootstrap; a time limit does not."""
     check_same_shape(reward, next_value, terminal)
     return reward + discount * torch.where(terminal, 0.0, next_value)
 
 
-def value_loss(value: Tensor, target: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
-    """The criterion's own reduction stands. If it has none, the mean."""
+def value_loss(
+    value: Tensor, target: Tensor, criterion: Callable[..., Tensor], weight: Tensor | None = None
+) -> Tensor:
+    """The criterion's own reduction stands. If it has none, the mean.
+
+    `weight`, `[B, 1]`, multiplies each sample's loss before that reduction.
+    """
     check_same_shape(value, target)
-    loss = criterion(value, target)
-    return loss.mean() if loss.ndim else loss
+    if weight is None:
+        loss = criterion(value, target)
+        return loss.mean() if loss.ndim else loss
+    check_same_shape(value[:, :1], weight)
+    reduction = getattr(criterion, "reduction", None)
+    losses = weight * _sample_losses(value, target, criterion, reduction)
+    return losses.sum() if reduction == "sum" else losses.mean()
+
+
+def _sample_losses(value: Tensor, target: Tensor, criterion: Any, reduction: Any) -> Tensor:
+    if "reduction" in getattr(criterion, "__dict__", ()):
+        vars(criterion)["reduction"] = "none"  # not an assignment, which a trace would refuse
+        try:
+            losses = criterion(value, target)
+        finally:
+            vars(criterion)["reduction"] = reduction
+        if losses.shape == value.shape:
+            return losses
+    # Any other function is given each sample as a batch of its own.
+    return torch.vmap(lambda v, t: criterion(v[None], t[None]).mean())(value, target)[:, None]
+
+
+def hysteretic_target(
+    value: Tensor, target: Tensor, increase_rate: float, decrease_rate: float
+) -> Tensor:
+    """A target whose distance from the value is scaled by its sign (Matignon et al., 2007)."""
+    check_same_shape(value, target)
+    error = target - value.detach()
+    return value.detach() + torch.where(error > 0, increase_rate * error, decrease_rate * error)
+
+
+def categorical_target(
+    reward: Tensor, next_probs: Tensor, terminal: Tensor, discount: float | Tensor, atoms: Tensor
+) -> Tensor:
+    """The bootstrapped distribution, projected on the atoms (Bellemare et al., 2017, eq. 7).
+
+    `next_probs` and the result are `[B, N]`. `atoms` has N evenly spaced returns.
+    """
+    check_same_shape(reward, terminal, next_probs[:, :1])
+    check_same_shape(atoms, next_probs[0])
+    last = len(atoms) - 1
+    returns = reward + discount * torch.where(terminal, 0.0, atoms)
+    position = ((returns - atoms[0]) * (last / (atoms[-1] - atoms[0]))).clamp(0, last)
+    # Always two different neighbours, so that a return exactly on an atom keeps its mass.
+    lower = position.long().clamp(0, last - 1)
+    upper_mass = next_probs * (position - lower)
+    target = torch.zeros_like(upper_mass).scatter_add(1, lower, next_probs - upper_mass)
+    return target.scatter_add(1, lower + 1, upper_mass)
+
+
+def categorical_loss(probs: Tensor, target: Tensor) -> Tensor:
+    """The cross-entropy of each sample's distribution `[B, N]` under its target, `[B, 1]`."""
+    check_same_shape(probs, target)
+    return -(target * _log(probs)).sum(1, keepdim=True)
+
+
+def _log(probability: Tensor) -> Tensor:
+    """Finite at 0. A clamp would cut off the gradient where it is needed most."""
+    return (probability + 1e-12).log()
 
 
 def gae(error: Tensor, ended: Tensor, env: Tensor, decay: float) -> Tensor:
@@ -55,6 +128,28 @@ def gae(error: Tensor, ended: Tensor, env: Tensor, decay: float) -> Tensor:
             advantages[row] += decay * later.get(envs[row], 0.0)
         later[envs[row]] = advantages[row]
     return error.new_tensor(advantages).reshape(error.shape)
+
+
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """Its gradient is the negative of the policy gradient (Mnih et al., 2016, algorithm S3)."""
+    check_same_shape(log_prob, advantage)
+    return -(log_prob * advantage).mean()
+
+
+def surrogate_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """The negative of TRPO's objective (Schulman et al., 2015, eq. 14)."""
+    check_same_shape(log_prob, old_log_prob, advantage)
+    return -((log_prob - old_log_prob).exp() * advantage).mean()
+
+
+def sampled_kl(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
+    """An unbiased estimate of KL(old, new) from the old policy's actions: r - 1 - log r.
+
+    No term is negative, and where the policies are equal its Hessian is the Fisher matrix.
+    """
+    check_same_shape(log_prob, old_log_prob)
+    log_ratio = log_prob - old_log_prob
+    return (log_ratio.expm1() - log_ratio).mean()
 
 
 def clipped_surrogate_loss(
@@ -83,3 +178,13 @@ def alpha_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: float) -> Te
     The factor is log alpha instead of alpha, so that the step does not vanish as alpha does.
     """
     return -log_alpha * (log_prob.detach().mean() + target_entropy)
+
+
+def discriminator_loss(on_policy: Tensor, on_expert: Tensor) -> Tensor:
+    """GAIL's, from the probabilities that the policy acted (Ho and Ermon, 2016, eq. 17)."""
+    return -_log(on_policy).mean() - _log(1 - on_expert).mean()
+
+
+def imitation_reward(probability: Tensor) -> Tensor:
+    """High where the discriminator takes the policy for the expert (Ho and Ermon, 2016, eq. 18)."""
+    return -_log(probability)

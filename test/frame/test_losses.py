@@ -64,3 +64,83 @@ def test_alpha_rises_while_entropy_is_below_its_target():
 def test_shapes_that_would_broadcast_are_refused(loss):
     with pytest.raises(ConfigError, match="one shape"):
         loss(torch.ones(3, 1), torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("reward", "terminal", "discount", "expected"),
+    [
+        (0.0, False, 1.0, [0.2, 0.3, 0.5]),  # every return lands exactly on an atom
+        (2.0, False, 1.0, [0, 0.2, 0.8]),
+        (
+            0.5,
+            False,
+            0.5,
+            [0.2 * 0.25, 0.2 * 0.75 + 0.3 * 0.75 + 0.5 * 0.25, 0.3 * 0.25 + 0.5 * 0.75],
+        ),
+        (-1.5, True, 0.9, [0.75, 0.25, 0]),
+        (0.0, True, 0.9, [0, 1, 0]),
+        (-9.0, False, 0.9, [1, 0, 0]),
+    ],
+)
+def test_projection_keeps_all_the_mass(reward, terminal, discount, expected):
+    probs, atoms = torch.tensor([[0.2, 0.3, 0.5]]), torch.tensor([-2.0, 0, 2])
+    target = losses.categorical_target(column(reward), probs, column(terminal), discount, atoms)
+    assert target[0].tolist() == pytest.approx(expected)
+
+
+def test_projection_agrees_with_the_papers_closed_form():
+    probs, atoms = torch.randn(40, 51).softmax(1), torch.linspace(-10, 10, 51)
+    reward, discount, terminal = 4 * torch.randn(40, 1), torch.rand(40, 1), torch.rand(40, 1) < 0.3
+    returns = (reward + discount * ~terminal * atoms).clamp(-10, 10)
+    shares = (1 - (returns[:, None] - atoms[:, None]).abs() / 0.4).clamp(0, 1)
+    target = losses.categorical_target(reward, probs, terminal, discount, atoms)
+    torch.testing.assert_close(target, (shares * probs[:, None]).sum(2))
+
+
+def test_cross_entropy_is_finite_where_a_probability_is_zero():
+    probs, target = torch.tensor([[0.5, 0.25, 0.25, 0]]), torch.tensor([[0.5, 0.5, 0, 0]])
+    assert losses.categorical_loss(probs, target).item() == pytest.approx(1.5 * math.log(2))
+
+
+def test_hysteresis_scales_each_sign_by_its_own_rate():
+    target = losses.hysteretic_target(column(1.0, 1.0), column(5.0, -3.0), 0.5, 0.25)
+    assert target.flatten().tolist() == [3, 0]
+
+
+def test_policy_objectives():
+    new, old, advantage = column(0.2, 0.6).log(), column(0.4, 0.2).log(), column(2.0, -1.0)
+    expected = -(2 * math.log(0.2) - math.log(0.6)) / 2
+    assert losses.policy_gradient_loss(new, advantage).item() == pytest.approx(expected)
+    assert losses.surrogate_loss(new, old, advantage).item() == pytest.approx(-(1 - 3) / 2)
+
+
+def test_sampled_kl_is_the_kl_when_actions_occur_by_their_probability():
+    old, new = column(0.25, 0.75, 0.75, 0.75), column(0.6, 0.4, 0.4, 0.4)
+    kl = 0.25 * math.log(0.25 / 0.6) + 0.75 * math.log(0.75 / 0.4)
+    assert losses.sampled_kl(new.log(), old.log()).item() == pytest.approx(kl)
+
+
+def test_discriminator_loss_and_reward():
+    policy, expert = column(0.9, 0.5), column(0.2)
+    bce = nn.BCELoss()
+    expected = bce(policy, torch.ones(2, 1)) + bce(expert, torch.zeros(1, 1))
+    torch.testing.assert_close(losses.discriminator_loss(policy, expert), expected)
+    assert losses.imitation_reward(column(0.25)).item() == pytest.approx(math.log(4))
+    assert losses.discriminator_loss(column(0.0), column(1.0)).isfinite()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        losses.policy_gradient_loss,
+        losses.sampled_kl,
+        lambda a, b: losses.surrogate_loss(a, a, b),
+        lambda a, b: losses.hysteretic_target(a, b, 1, 1),
+        lambda a, b: losses.value_loss(a, a, nn.MSELoss(), b),
+        lambda a, b: losses.categorical_target(b, a.expand(2, 2), a > 0, 1, b),
+        losses.categorical_loss,
+    ],
+)
+def test_row_against_column_is_refused(loss):
+    with pytest.raises(ConfigError, match="one shape"):
+        loss(torch.ones(2, 1), torch.ones(2))

@@ -1,0 +1,1 @@
+"""Noise for exploring with continuous actions."""

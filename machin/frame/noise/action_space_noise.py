@@ -1,0 +1,63 @@
+"""Independent noise on each element of an action, from torch's global generator.
+
+`noise_param` is one tuple, or a list with a tuple for each entry of the action's last dimension.
+The noise is multiplied by `ratio`, and the action that was passed in is not changed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from machin.errors import ConfigError
+
+__all__ = [
+    "add_clipped_normal_noise_to_action",
+    "add_normal_noise_to_action",
+    "add_uniform_noise_to_action",
+]
+
+
+def _unpack(action: Tensor, noise_param: Any, *names: str) -> tuple[Tensor, ...]:
+    if not action.is_floating_point():
+        raise ConfigError(f"noise needs an action of floats, not of {action.dtype}.")
+    try:
+        values = action.new_tensor(noise_param)
+    except (TypeError, ValueError):
+        values = action.new_empty(0)
+    if values.shape not in ((len(names),), (*action.shape[-1:], len(names))):
+        raise ConfigError(
+            f"noise_param is ({', '.join(names)}), or a list of those with one for each of the "
+            f"action's entries; not {noise_param!r}."
+        )
+    named = dict(zip(names, values.unbind(-1), strict=True))
+    if "std" in named and (named["std"] < 0).any():
+        raise ConfigError(f"noise_param: std is negative in {noise_param!r}.")
+    if "min" in named and (named["min"] > named["max"]).any():
+        raise ConfigError(f"noise_param: min is above max in {noise_param!r}.")
+    return tuple(named.values())
+
+
+def add_uniform_noise_to_action(
+    action: Tensor, noise_param: Sequence[Any] = (0.0, 1.0), ratio: float = 1.0
+) -> Tensor:
+    """`noise_param` is (min, max)."""
+    low, high = _unpack(action, noise_param, "min", "max")
+    return action + ratio * (low + (high - low) * torch.rand_like(action))
+
+
+def add_normal_noise_to_action(
+    action: Tensor, noise_param: Sequence[Any] = (0.0, 1.0), ratio: float = 1.0
+) -> Tensor:
+    """`noise_param` is (mean, std)."""
+    mean, std = _unpack(action, noise_param, "mean", "std")
+    return action + ratio * (mean + std * torch.randn_like(action))
+
+
+def add_clipped_normal_noise_to_action(
+    action: Tensor, noise_param: Sequence[Any] = (0.0, 1.0, -1.0, 1.0), ratio: float = 1.0
+) -> Tensor:
+    """`noise_param` is (mean, std, min, max). The noise is clipped, and the action is not."""
+    mean, std, low, high = _unpack(action, noise_param, "mean", "std", "min", "max")
+    return action + ratio * (mean + std * torch.randn_like(action)).clamp(low, high)
