@@ -10,7 +10,7 @@ ConfigFile = Annotated[
     Argument(metavar="[CONFIG]", help="A YAML, JSON or TOML file. It replaces the recipe."),
 ]
 Algo = Annotated[str | None, Option(help="An algorithm's name, or the import path of your own.")]
-Env = Annotated[str | None, Option(help="A Gymnasium id, such as CartPole-v1.")]
+Env = Annotated[str | None, Option(help="An id such as CartPole-v1, or an import path.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="A.B=C", help="Change one key of the config.")
 ]

@@ -122,6 +122,9 @@ def evaluate(
         str | None, Option(metavar="N|latest|best", help="By default best, if the run evaluated.")
     ] = None,
     as_json: options.Json = False,
+    record: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the episodes, as GAIL's demonstrations.")
+    ] = None,
     config: options.AgentConfig = None,
     device: options.Device = "cpu",
 ) -> None:
@@ -148,7 +151,7 @@ def evaluate(
         agent = runs.build_agent(settings, device)
         loaded = load_version(agent, run, version, "eval_return", "max")
         env = settings.get("train", {}).get("eval_env") or settings["env"]
-        returns = rl.evaluate(agent, env, episodes, seed)
+        returns = rl.evaluate(agent, env, episodes, seed, record=record)
     mean, std = fmean(returns), pstdev(returns)
     if as_json:
         print(json.dumps({"mean": mean, "std": std, "episodes": episodes, "version": loaded}))

@@ -1,6 +1,12 @@
 """From the ways to name an environment to a function that makes one."""
 
+import importlib
+import inspect
+import pkgutil
+import re
+import typing
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,9 +15,12 @@ from gymnasium.vector import VectorEnv
 
 from machin.arguments import refuse_unknown, validate
 from machin.config.references import classes_in, resolve
+from machin.env.adapters import ActionMask, adapt, innermost, is_env_class
 from machin.errors import ConfigError, suggest
 
 Env = gymnasium.Env[Any, Any]
+
+_EXTRAS = {"gym": "gym", "mpe2": "pettingzoo", "pettingzoo": "pettingzoo"}
 
 
 def factory(env: Any) -> Callable[[], Env]:
@@ -33,17 +42,68 @@ def factory(env: Any) -> Callable[[], Env]:
     )
 
 
+def make_several(env: Any, count: int, stack: ExitStack) -> list[Env]:
+    """Separate environments from what `factory` takes. They are closed with `stack`."""
+    make = factory(env)
+    made = [stack.enter_context(make()) for _ in range(count)]
+    if len({id(innermost(one)) for one in made}) < count:
+        raise ConfigError("the env function must make a new environment at each call.")
+    return made
+
+
 def _wrapper(entry: Any, where: str) -> tuple[type, dict[str, Any]]:
     entry = entry if isinstance(entry, Mapping) else {"class": entry}
     refuse_unknown(f"{where}.", entry, ("class", "kwargs"), "key")
-    named = classes_in(gymnasium.wrappers, gymnasium.Wrapper)
+    named = classes_in(gymnasium.wrappers, gymnasium.Wrapper) | {"ActionMask": ActionMask}
     kwargs = validate(f"{where}.kwargs", entry.get("kwargs") or {}, dict[str, Any])
     return resolve(entry.get("class"), gymnasium.Wrapper, where, named), kwargs
 
 
-def _make(name: str, kwargs: dict[str, Any], wrappers: list[tuple[type, dict[str, Any]]]) -> Env:
+def _maker(name: str) -> Callable[..., Any]:
+    """For a Gymnasium id, `gym:` and an id of the old package, or an import path."""
+    module, colon, rest = name.partition(":")
+    if module == "gym" and colon:
+        gym = _imported(importlib.import_module, module)
+        return partial(gym.make, rest)
+    if name in gymnasium.registry or not re.fullmatch(r"\w+([.:]\w+)+", name):
+        return partial(gymnasium.make, name)
+    if colon:  # Gymnasium's own way to name the module that registers an id
+        _imported(importlib.import_module, module)
+        if any(spec.name == rest for spec in gymnasium.registry.values()):
+            return partial(gymnasium.make, name)
+    found = _imported(pkgutil.resolve_name, name)
+    # Nothing is called before it is known to make an environment.
+    if inspect.ismodule(found) and hasattr(found, "parallel_env"):
+        return found.parallel_env
+    if is_env_class(found) or (inspect.isfunction(found) and is_env_class(_returned_by(found))):
+        return found
+    raise ConfigError(
+        f"env: {name} is not an environment's class, a module with parallel_env, or a function "
+        "whose return annotation is an environment's class, such as -> gymnasium.Env."
+    )
+
+
+def _imported(load: Callable[[str], Any], name: str) -> Any:
     try:
-        env = gymnasium.make(name, **kwargs)
+        return load(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        extra = _EXTRAS.get(str(getattr(error, "name", None)))
+        advice = f' In machin\'s clone, run: pip install ".[{extra}]"' if extra else ""
+        raise ConfigError(f"env: cannot import {name} ({error}).{advice}") from error
+
+
+def _returned_by(function: Callable[..., Any]) -> Any:
+    try:
+        hint = typing.get_type_hints(function).get("return")
+    except NameError:  # a name that only type checkers know
+        return None
+    return typing.get_origin(hint) or hint
+
+
+def _make(name: str, kwargs: dict[str, Any], wrappers: list[tuple[type, dict[str, Any]]]) -> Env:
+    make = _maker(name)
+    try:
+        env = adapt(make(**kwargs))
         for wrapper, options in wrappers:
             env = wrapper(env, **options)
     except gymnasium.error.UnregisteredEnv:
@@ -56,7 +116,7 @@ def _make(name: str, kwargs: dict[str, Any], wrappers: list[tuple[type, dict[str
 
 
 def _call(function: Callable[[], Any]) -> Env:
-    env = function()
+    env = adapt(function())
     if not isinstance(env, gymnasium.Env):
         hint = " Pass a vector environment itself." if isinstance(env, VectorEnv) else ""
         raise ConfigError(f"the env function returned {env!r}, not a gymnasium.Env.{hint}")

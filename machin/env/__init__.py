@@ -1,5 +1,6 @@
-"""Environments as batches of named tensors, and snapshots of them."""
+"""Environments as batches of named tensors, adapters for other kinds, and snapshots."""
 
+from machin.env.adapters import ActionMask
 from machin.env.resumable import Resumable
 
-__all__ = ["Resumable"]
+__all__ = ["ActionMask", "Resumable"]

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from gymnasium import Env, Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from machin import rng
 from machin.env import spaces
+from machin.env.adapters import Team, innermost
 from machin.env.resumable import Resumable, fingerprint, savers
 from machin.errors import ConfigError
 from machin.log import logger
@@ -30,6 +32,11 @@ class Step(NamedTuple):
     terminal: list[bool]
     truncated: list[bool]
     real: list[int] | None = None  # the rows that are transitions, unless all are
+    fields: dict[str, Tensor] | None = None  # more to store: each agent's part of the outcome
+
+
+def outcomes(teams: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
+    return {key: torch.from_numpy(np.stack([team[key] for team in teams])) for key in teams[0]}
 
 
 class Environments(ABC):
@@ -58,7 +65,8 @@ class EnvList(Environments):
 
     def __init__(self, envs: Sequence[Env[Any, Any]]) -> None:
         self.envs = [env if isinstance(env, Resumable) else Resumable(env) for env in envs]
-        in_training.update((id(env.unwrapped), env.unwrapped) for env in envs)
+        in_training.update((id(core), core) for core in map(innermost, envs))
+        self._teams = [core for env in envs if isinstance(core := env.unwrapped, Team)]
         self.count = len(envs)
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
 
@@ -83,7 +91,8 @@ class EnvList(Environments):
                 if terminal[i] or truncated[i]:
                     env.reset()
             self.state = self._observe()
-        return Step(next_state, reward, terminal, truncated)
+        fields = outcomes([team.outcome for team in self._teams]) if self._teams else None
+        return Step(next_state, reward, terminal, truncated, None, fields)
 
     def state_dict(self) -> dict[str, Any]:
         return {"envs": [env.state_dict() for env in self.envs]}

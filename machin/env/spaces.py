@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
+from machin.env import actions, teams
 from machin.errors import ConfigError
 
 
@@ -39,6 +40,10 @@ def to_actions(action: Tensor, space: Space[Any] | None, rows: int) -> Any:
     if space is None:
         scalar = action.numel() == rows and not action.is_floating_point()
         return action.reshape(rows).tolist() if scalar else action.numpy(force=True)
+    if type(space) is spaces.Dict:  # several agents
+        own = list(space.values())
+        each = map(to_actions, teams.split_actions(action, own), own, [rows] * len(own))
+        return [dict(zip(space, row, strict=True)) for row in zip(*each, strict=True)]
     shape = space.shape or ()
     if action.numel() != rows * math.prod(shape):
         raise ConfigError(
@@ -58,14 +63,36 @@ def to_actions(action: Tensor, space: Space[Any] | None, rows: int) -> Any:
     if isinstance(space, spaces.Box):
         array = np.minimum(np.maximum(array, space.low), space.high)
     elif isinstance(space, spaces.MultiDiscrete):
+        if action.is_floating_point() or (array < 0).any() or (array >= space.nvec).any():
+            raise ConfigError(
+                f"the policy chose {array.tolist()}, but {space} needs indices below its counts."
+            )
         array = array + space.start
     return array.astype(space.dtype, copy=False)
 
 
-def uniform_actions(like: Tensor, space: Space[Any]) -> Tensor:
-    """Uniformly random actions in the form of `like`; `like` itself where there are none."""
-    if isinstance(space, spaces.Discrete):
+def from_action(action: Any, space: Space[Any]) -> np.ndarray:
+    """One action that an environment took, as the row that a policy would give."""
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([from_action(action[k], s) for k, s in space.items()], dtype="f")
+    if actions.option_counts(space):
+        return np.ravel(np.asarray(action, np.int64) - getattr(space, "start", 0))
+    return np.ravel(action).astype(np.float32)
+
+
+def uniform_actions(like: Tensor, space: Space[Any], state: Mapping[str, Tensor]) -> Tensor:
+    """Uniformly random, allowed actions in the form of `like`; `like` where there are none."""
+    if isinstance(space, spaces.Dict):
+        own = list(space.values())
+        parts = teams.split_actions(like, own), own, teams.split_state(state, len(own))
+        return teams.join_actions(list(map(uniform_actions, *parts)))
+    if isinstance(space, spaces.Discrete) and actions.MASK not in state:
         return torch.randint_like(like, int(space.n))
+    if counts := actions.option_counts(space):
+        scores = torch.rand(len(like), sum(counts), device=like.device)
+        if actions.MASK in state:
+            scores = torch.where(actions.allowed(state, counts, scores), scores, -1.0)
+        return actions.best(scores, counts).reshape(like.shape).to(like.dtype)
     if isinstance(space, spaces.Box) and space.is_bounded() and like.is_floating_point():
         low, high = (
             like.new_tensor(bound).reshape(like.shape[1:]) for bound in (space.low, space.high)
@@ -80,12 +107,20 @@ def to_plain(space: Space[Any] | None) -> dict[str, Any] | None:
         return {"low": space.low, "high": space.high}
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"nvec": space.nvec, "start": space.start}
+    if isinstance(space, spaces.Dict):
+        return {"agents": [[name, to_plain(own)] for name, own in space.items()]}
     return None
 
 
-def from_plain(values: Mapping[str, Any] | None) -> Space[Any] | None:
+def from_plain(values: Mapping[str, Any] | None) -> Any:
     if values is None:
         return None
+    if "agents" in values:
+        return spaces.Dict([(name, from_plain(own)) for name, own in values["agents"]])
+    if "nvec" in values:
+        return spaces.MultiDiscrete(values["nvec"], values["nvec"].dtype, start=values["start"])
     if "n" in values:
         return spaces.Discrete(values["n"], start=values["start"])
     return spaces.Box(values["low"], values["high"], dtype=values["low"].dtype)

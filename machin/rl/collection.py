@@ -131,12 +131,12 @@ class Collection:
         state.outputs = outputs = agent.policy(observed, True)
         # Other outputs, such as a log-probability, would not describe a replaced action.
         if state.step < plan.warmup_steps and not agent.on_policy and len(outputs) == 1:
-            outputs["action"] = uniform_actions(outputs["action"], envs.action_space)
+            outputs["action"] = uniform_actions(outputs["action"], envs.action_space, observed)
         step = envs.step(to_actions(outputs["action"], envs.action_space, envs.count))
         rows = self._all if step.real is None else step.real
         if not rows:
             return False
-        self._store(observed, outputs, step)
+        self._store(observed, outputs | step.fields if step.fields else outputs, step)
         state.step += len(rows)
         agent.advance(len(rows), min(1.0, state.step / self._horizon))
         for env in rows:

@@ -1,19 +1,24 @@
 """The returns of an agent's greedy policy."""
 
 import copy
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from machin import rng
 from machin.arguments import Count, Seed, checked
-from machin.config.environments import Env, factory
+from machin.config.environments import Env, make_several
 from machin.engine import Events
+from machin.env.adapters import adapt, innermost
 from machin.env.batch import in_training
+from machin.env.demonstrations import write_demonstrations
 from machin.env.resumable import layers
-from machin.env.spaces import from_list, to_actions
+from machin.env.spaces import from_action, from_list, to_actions
 from machin.errors import ConfigError
 from machin.frame import Algorithm
 from machin.log import logger
@@ -26,13 +31,10 @@ def open_envs(env: Any, episodes: int, stack: ExitStack) -> list[Env]:
     """Environments for playing `episodes`. Those made here are closed with `stack`."""
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise ConfigError("a vector environment cannot be evaluated on. It needs eval_env: an id.")
-    if isinstance(env, gymnasium.Env):
-        envs = [_copy(env) if id(env.unwrapped) in in_training else env]
+    if isinstance(env := adapt(env), gymnasium.Env):
+        envs = [_copy(env) if id(innermost(env)) in in_training else env]
     else:
-        make = factory(env)
-        envs = [stack.enter_context(make()) for _ in range(min(episodes, _SIDE_BY_SIDE))]
-        if len(set(map(id, envs))) < len(envs):
-            raise ConfigError("the env function must make a new environment at each call.")
+        envs = make_several(env, min(episodes, _SIDE_BY_SIDE), stack)
     if envs[0] is not env and any("obs_rms" in vars(layer) for layer in layers(envs[0])):
         logger.warning(
             "evaluation makes a NormalizeObservation wrapper without the statistics of training, "
@@ -56,18 +58,30 @@ def play(
     envs: Sequence[Env],
     seeds: Sequence[int],
     fire: Callable[[Events], None] = lambda event: None,
+    steps: list[list[dict[str, Any]]] | None = None,
 ) -> list[float]:
-    """The return of one episode for each seed."""
+    """The return of one episode for each seed. Each episode is added to its list in `steps`."""
     returns = [0.0] * len(seeds)
     for first in range(0, len(seeds), len(envs)):
         playing = dict(zip(range(first, len(seeds)), envs, strict=False))
         observations = {i: env.reset(seed=seeds[i])[0] for i, env in playing.items()}
         for _ in range(_MAX_EPISODE_STEPS):
             fire(Events.VALID_BATCH_BEGIN)
-            chosen = agent.policy(from_list([observations[i] for i in playing]), False)["action"]
+            state = from_list([observations[i] for i in playing])
+            chosen = agent.policy(state, False)["action"]
             actions = to_actions(chosen, envs[0].action_space, len(playing))
-            for (i, env), action in zip(list(playing.items()), actions, strict=True):
-                observations[i], reward, terminal, truncated, _ = env.step(action)
+            for row, (i, env) in enumerate(list(playing.items())):
+                observations[i], reward, terminal, truncated, _ = env.step(actions[row])
+                if steps is not None:
+                    steps[i].append(
+                        {
+                            "state": {key: column[row].numpy() for key, column in state.items()},
+                            "action": from_action(actions[row], env.action_space),
+                            "reward": np.float32(reward),
+                            "terminal": bool(terminal),
+                            "truncated": bool(truncated),
+                        }
+                    )
                 returns[i] += float(reward)
                 if terminal or truncated:
                     del playing[i]
@@ -84,13 +98,24 @@ def play(
 
 
 @checked
-def evaluate(agent: Algorithm, env: Any, episodes: Count = 10, seed: Seed = 0) -> list[float]:
+def evaluate(
+    agent: Algorithm,
+    env: Any,
+    episodes: Count = 10,
+    seed: Seed = 0,
+    *,
+    record: str | os.PathLike[str] | None = None,
+) -> list[float]:
     """The greedy policy's return in each episode. The global generators are left as they were.
 
     `env` is an id, a mapping, an instance or a function. No `seed` gives the episodes that a run
-    trained on, or chose its best version by.
+    trained on, or chose its best version by. `record` is a file to write the episodes to, for GAIL.
     """
+    steps: list[list[Any]] | None = None if record is None else [[] for _ in range(episodes)]
     with rng.fenced(), ExitStack() as stack:
         rng.seed(seed)
         envs = open_envs(env, episodes, stack)
-        return play(agent, envs, rng.derive(seed, rng.Stream.TEST, episodes))
+        returns = play(agent, envs, rng.derive(seed, rng.Stream.TEST, episodes), steps=steps)
+    if record is not None and steps is not None:
+        write_demonstrations(Path(record).expanduser(), [step for own in steps for step in own])
+    return returns

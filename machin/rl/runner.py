@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from statistics import fmean, pstdev
 from typing import Any, Literal, Self
 
@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from machin import rng
 from machin.arguments import Count, Natural, Seed, checked
-from machin.config.environments import describe, factory
+from machin.config.environments import describe, factory, make_several
 from machin.engine import (
     Callback,
     CheckpointCallback,
@@ -24,7 +24,9 @@ from machin.engine.dispatcher import claims_callbacks
 from machin.engine.layout import run_directory
 from machin.engine.loop import Engine
 from machin.engine.run_config import ConfigCallback
+from machin.env.adapters import adapt
 from machin.env.batch import Environments, EnvList, Vectorized
+from machin.env.subprocesses import Subprocesses
 from machin.errors import ConfigError
 from machin.frame import Algorithm
 from machin.rl.collection import Collection, Plan
@@ -51,6 +53,7 @@ class EnvRunner:
         out: str | os.PathLike[str] | None = None,
         seed: Seed | None = None,
         num_envs: Count | None = None,
+        subprocess: bool = False,
         warmup_steps: Natural | None = None,
         update_every: Count | None = None,
         updates: Natural = 1,
@@ -80,7 +83,7 @@ class EnvRunner:
         self.agent = agent
         self._owned = ExitStack()
         with self._owned, rng.fenced():  # on an error, close what was opened
-            envs = _open(env, num_envs, self._owned)
+            envs = _open(adapt(env), num_envs, subprocess, self._owned)
             agent.set_spaces(envs.observation_space, envs.action_space)
             if eval_every is not None:
                 source = env if eval_env is None else eval_env
@@ -99,6 +102,7 @@ class EnvRunner:
         if out is not None:
             name = describe(env)
             train = vars(plan) | {"num_envs": envs.count, "eval_episodes": eval_episodes}
+            train |= {"subprocess": subprocess}
             train |= {"checkpoint_every": checkpoint_every, "keep": keep, "out": out}
             self._record = ConfigCallback(
                 agent, env=name, train=train | {"eval_env": describe(eval_env)}
@@ -142,8 +146,10 @@ class EnvRunner:
         return {"eval_return": fmean(returns), "eval_std": pstdev(returns)}
 
 
-def _open(env: Any, count: int | None, owned: ExitStack) -> Environments:
+def _open(env: Any, count: int | None, subprocess: bool, owned: ExitStack) -> Environments:
     if isinstance(env, VectorEnv | gymnasium.Env):
+        if subprocess:
+            raise ConfigError("subprocess needs an id or a function, but env is an instance.")
         envs = Vectorized(env) if isinstance(env, VectorEnv) else EnvList([env])
         if count not in (None, envs.count):
             raise ConfigError(
@@ -151,8 +157,6 @@ def _open(env: Any, count: int | None, owned: ExitStack) -> Environments:
                 "Pass an id or a function, so that more can be made."
             )
         return envs
-    make = factory(env)
-    made = [owned.enter_context(make()) for _ in range(count or 1)]
-    if len(set(map(id, made))) < len(made):
-        raise ConfigError("the env function must make a new environment at each call.")
-    return EnvList(made)
+    if subprocess:
+        return owned.enter_context(closing(Subprocesses(factory(env), count or 1)))
+    return EnvList(make_several(env, count or 1, owned))
