@@ -11,19 +11,45 @@ from machin._version import __version__ as __version__
 if TYPE_CHECKING:
     from machin.config import Config
     from machin.errors import CheckpointError, ConfigError, TrainingError
-    from machin.frame.algorithms import DQN, PPO, SAC, Algorithm, TorchFramework
+    from machin.frame.algorithms import (
+        A2C,
+        DDPG,
+        DQN,
+        GAIL,
+        HDDPG,
+        MADDPG,
+        PPO,
+        RAINBOW,
+        SAC,
+        TD3,
+        TRPO,
+        Algorithm,
+        DDPGPer,
+        DQNPer,
+        TorchFramework,
+    )
     from machin.rl import EnvRunner
     from machin.rng import seed
     from machin.supervised import Runner
 
 __all__ = [
+    "A2C",
+    "DDPG",
     "DQN",
+    "GAIL",
+    "HDDPG",
+    "MADDPG",
     "PPO",
+    "RAINBOW",
     "SAC",
+    "TD3",
+    "TRPO",
     "Algorithm",
     "CheckpointError",
     "Config",
     "ConfigError",
+    "DDPGPer",
+    "DQNPer",
     "EnvRunner",
     "Runner",
     "TorchFramework",

@@ -31,6 +31,24 @@ NonNegative = Annotated[Finite, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0), AfterValidator(_not_nan)]
 
 
+class _Required:
+    def __repr__(self) -> str:
+        return "<required>"
+
+
+REQUIRED: Any = _Required()
+"""The default of an argument that is required, but stands after an optional one."""
+
+
+def require(instance: object, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is REQUIRED:
+            raise ConfigError(
+                f"{type(instance).__name__} needs {name}. Pass it by keyword, or None for each "
+                "argument before it that you leave out."
+            )
+
+
 class Argument(NamedTuple):
     default: Any
     annotation: Any
@@ -47,7 +65,11 @@ def _function_signature(function: Callable[..., Any]) -> tuple[dict[str, Argumen
     parameters = inspect.signature(function).parameters.values()
     kinds = {item.kind for item in parameters}
     arguments = {
-        item.name: Argument(item.default, hints.get(item.name, Any), item.kind != item.KEYWORD_ONLY)
+        item.name: Argument(
+            item.empty if item.default is REQUIRED else item.default,
+            hints.get(item.name, Any),
+            item.kind != item.KEYWORD_ONLY,
+        )
         for item in parameters
         if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)
     }
@@ -112,7 +134,7 @@ def checked(function: Function) -> Function:
             refuse_unknown(f"{where}, ", kwargs, known, "keyword")
 
         def convert(name: str, value: Any) -> Any:
-            if name not in arguments:
+            if name not in arguments or value is REQUIRED:
                 return value
             return validate(f"{where}, {name}", value, arguments[name].annotation)
 

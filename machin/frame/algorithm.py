@@ -18,11 +18,12 @@ from machin.capture.captured import Captured
 from machin.capture.eager import eager_step
 from machin.capture.optimizers import traced_step
 from machin.env import spaces as conversion
+from machin.env.actions import MASK
 from machin.errors import CheckpointError, ConfigError, TrainingError
 from machin.frame import acting, configs
 from machin.frame import schedules as scheduling
 from machin.frame.base import TorchFramework
-from machin.frame.buffers import Batch, Buffer
+from machin.frame.buffers import Batch, Buffer, PrioritizedBuffer
 from machin.frame.buffers.batch import as_batch, as_episode
 from machin.frame.optimizers import LearningRate, Optimizers
 from machin.model.features import observation_parts
@@ -113,6 +114,10 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         name = type(self).__name__
         if "_optimizers" not in vars(self):
             raise ConfigError(f"{name}.__init__ must call super().__init__().")
+        if isinstance(self.replay_buffer, PrioritizedBuffer) and not hasattr(self, "td_loss"):
+            raise ConfigError(
+                f"replay_buffer: {name} is no OffPolicyAlgorithm, so has no priorities."
+            )
         self._optimizers.check_complete()
         self._schedules = scheduling.parse(self, self._schedule_specs)
         for key, schedule in self._schedules.items():
@@ -122,6 +127,8 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         self._batch_norms = batch_norms(self.top_models)
         stateful = (key for key in self._state_names() if type(vars(self).get(key)) is float)
         variables = [*stateful, *self._schedules]
+        if "discount" in (*self._state_names(), *self._schedules):
+            variables.append("_discount")  # where an off-policy algorithm keeps it
         self._acting = Captured(acting._run, f"{name}'s acting", variables)
         self._learning = Captured(_step, f"{name}'s update", variables)
 
@@ -195,7 +202,7 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         # A graph has fixed shapes, so a batch of another size runs eagerly.
         compiled = self.compile and rows.shape[0] == self.batch_size and self._can_capture()
         run = self._learning if compiled else _step
-        losses = run(self, {"rows": rows}, tuple(skip), update_target)
+        losses = self._run(run, rows, tuple(skip), update_target)
         self.update_count += 1
         self.losses = {name: loss.item() for name, loss in losses.items()}
         for name, value in self.losses.items():
@@ -210,9 +217,30 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         self._saving.warn_once(f"{type(self).__name__}'s update runs eagerly, because {cause}.")
         return False
 
+    def _run(self, step: Callable[..., Any], rows: Tensor, *static: Any) -> dict[str, Tensor]:
+        """Outside the captured step: gives it its tensors, and may take more than losses back."""
+        return step(self, {"rows": rows}, *static)
+
+    def _train(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Inside the captured step: from those tensors to the losses."""
+        return self._losses_of(self._gather(inputs["rows"]))
+
+    def _losses_of(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.train_step(batch)
+        if not isinstance(losses, dict) or not all(
+            isinstance(loss, Tensor) and loss.numel() == 1 for loss in losses.values()
+        ):
+            raise ConfigError(
+                f"{type(self).__name__}.train_step must return a dict of one-element tensors, "
+                'such as {"loss": loss}.'
+            )
+        return losses
+
     def _gather(self, rows: Tensor) -> Batch:
         """Rows of the buffer as `train_step` takes them: normalised, and on the models' device."""
-        batch = self.replay_buffer.gather(rows)
+        return self._prepare(self.replay_buffer.gather(rows))
+
+    def _prepare(self, batch: Batch) -> Batch:
         if self.state_normalizer is not None:
             batch["state"] = self.state_normalizer(batch["state"])
             batch["next_state"] = self.state_normalizer(batch["next_state"])
@@ -236,13 +264,16 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         if self.state_normalizer is not None:
             self.state_normalizer.observe(batch["state"])
         if self.reward_normalizer is not None:
-            self.reward_normalizer.observe(batch, self.discount)
+            self._observe_rewards(self.reward_normalizer, batch)
+
+    def _observe_rewards(self, normalizer: RewardNormalizer, batch: Batch) -> None:
+        normalizer.observe(batch, self.discount)
 
     def _stores_as_given(self) -> bool:
         """Whether `store_batch` does nothing but copy rows, so that a runner may do it faster."""
         return (
             getattr(self.store_batch, "__func__", None) is Algorithm.store_batch
-            and type(self.replay_buffer) is Buffer
+            and type(self.replay_buffer) in (Buffer, PrioritizedBuffer)
             and self.state_normalizer is self.reward_normalizer is None
         )
 
@@ -268,7 +299,7 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         parts = observation_parts(observation_space)
         self.action_space = action_space
         for key, part in parts.items():
-            is_float = isinstance(part, spaces.Box) and part.dtype.kind == "f"
+            is_float = isinstance(part, spaces.Box) and part.dtype.kind == "f" and key != MASK
             if self.state_normalizer is not None and is_float:
                 self.state_normalizer.prepare(key, part.shape or (1,))
 
@@ -299,6 +330,9 @@ class Algorithm(TorchFramework, metaclass=Finishing):
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
+        self._replace_optimizers(optimizers)
+
+    def _replace_optimizers(self, optimizers: list[Optimizer]) -> None:
         old = self._optimizers.items
         self._optimizers.replace(optimizers)
         successors = dict(zip(map(id, old), optimizers, strict=True))
@@ -360,16 +394,9 @@ def _step(
     tokens = acting.inside.set(agent), _skipped.set(skip)
     try:
         with torch.enable_grad():
-            losses = agent.train_step(agent._gather(inputs["rows"]))
+            losses = agent._train(inputs)
     finally:
         acting.inside.reset(tokens[0])
         _skipped.reset(tokens[1])
-    if not isinstance(losses, dict) or not all(
-        isinstance(loss, Tensor) and loss.numel() == 1 for loss in losses.values()
-    ):
-        raise ConfigError(
-            f"{type(agent).__name__}.train_step must return a dict of one-element tensors, such "
-            'as {"loss": loss}.'
-        )
     agent._after_step(update_target)
     return losses

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from machin.checkpoint.wrappers import unwrap
+from machin.env.actions import MASK
 from machin.errors import ConfigError
 
 
@@ -73,6 +74,8 @@ def call(model: nn.Module, *dicts: Mapping[str, Any]) -> Any:
     inputs = inputs_of(model)
     if inputs.lone and len(given) == 1:
         return model(*given.values())
+    if inputs.lone and len(given) == 2 and MASK in given:  # the algorithm applies it
+        return model(*(value for key, value in given.items() if key != MASK))
     for name in inputs.required:
         if name not in given:
             raise ConfigError(
@@ -115,3 +118,10 @@ def as_column(output: Any, rows: int, what: str) -> Tensor:
             f"{what} must be one number per sample, shape [{rows}, 1], but is {describe(output)}."
         )
     return output if output.ndim == 2 else output[:, None]
+
+
+def action_value(
+    critic: nn.Module, state: Mapping[str, Tensor], action: Tensor, role: str = "a critic"
+) -> Tensor:
+    output = first(call(critic, state, {"action": action}))
+    return as_column(output, len(action), f"{role}'s output")

@@ -5,10 +5,10 @@ import re
 import typing
 from collections.abc import Mapping
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import nn, optim
 
 from machin import model as default_networks
@@ -90,9 +90,22 @@ def check_action_space(cls: Any, space: Space[Any]) -> None:
     if not isinstance(space, cls.action_spaces):
         kinds = " or ".join(kind.__name__ for kind in cls.action_spaces)
         continuous = "continuous: " if type(space).__name__ == "Box" else ""
+        if isinstance(space, spaces.Dict):
+            raise ConfigError(
+                f"{cls.__name__} needs a {kinds} action space, but this one has the parts "
+                f"{', '.join(space)}. For several agents, use MADDPG."
+            )
+        if kinds == "Dict":
+            raise ConfigError(f"{cls.__name__} needs a PettingZoo parallel environment.")
         raise ConfigError(
             f"{cls.__name__} needs a {kinds} action space, but this one is {continuous}{space}."
         )
+
+
+def without_effect(cls: type, options: Mapping[str, Any], *names: str) -> list[str]:
+    """Those of these inherited keywords that were given a value other than their default."""
+    defaults = signature_of(cls)
+    return [name for name in names if name in options and options[name] != defaults[name].default]
 
 
 def build(
@@ -112,7 +125,8 @@ def build(
         check_action_space(cls, env.action_space)
     lists = [values.pop(key, None) for key in _MODEL_KEYS]
     keywords = _keywords(cls, values, device)
-    models = [m if m is None else m.to(device) for m in _models(cls, lists, env_spaces, networks)]
+    built = _models(cls, lists, env_spaces, keywords, networks)
+    models = [m if m is None else m.to(device) for m in built]
     agent = _instantiate(cls, dict(zip(_split(cls)[0], models, strict=True)), keywords)
     if env_spaces:
         agent.set_spaces(*env_spaces)
@@ -167,9 +181,18 @@ def _keywords(cls: Any, values: dict[str, Any], device: torch.device) -> dict[st
     return keywords
 
 
-def _models(
-    cls: Any, lists: list[Any], env_spaces: tuple[Any, Any] | None, networks: Any
-) -> list[Any]:
+class Slot(NamedTuple):
+    """What a config says of one of the constructor's models."""
+
+    position: int
+    name: str
+    reference: Any
+    args: Any
+    kwargs: Any
+    networks: Any
+
+
+def _models(cls: Any, lists: list[Any], env_spaces: Any, keywords: dict[str, Any], networks: Any) -> list[Any]:
     slots = _split(cls)[0]
     for i, key in enumerate(_MODEL_KEYS):
         entries = validate(f"frame_config.{key}", lists[i] or [], list[Any])
@@ -179,23 +202,42 @@ def _models(
                 f"{', '.join(slots) or 'no models'}."
             )
         lists[i] = (entries + [None] * len(slots))[: len(slots)]
-    defaults = classes_in(networks, nn.Module)
     models = []
     for i, (name, reference, args, kwargs) in enumerate(zip(slots, *lists, strict=True)):
-        where = f"frame_config.models[{i}] ({name})"
-        args = validate(f"frame_config.model_args[{i}]", args or [], list[Any])
-        kwargs = validate(f"frame_config.model_kwargs[{i}]", kwargs or {}, dict[str, Any])
+        slot = Slot(i, name, reference, args, kwargs, networks)
         if reference is None and slots[name].default is not _REQUIRED and not (args or kwargs):
             models.append(slots[name].default)
-            continue
-        if reference is None:
-            reference = cls.default_models.get(name.removesuffix("_target"))
-            if reference is None or not (env_spaces or args or kwargs):
-                hint = ", or give the config an env to size a default one" if reference else ""
-                raise ConfigError(f"{where}: name a model{hint}.")
-        model = resolve(reference, nn.Module, where, defaults | caller_classes(nn.Module))
-        if env_spaces and not args and issubclass(model, tuple(defaults.values())):
-            sizes = zip(("observation", "actions"), env_spaces, strict=True)
-            kwargs = {key: space for key, space in sizes if key in signature_of(model)} | kwargs
-        models.append(construct(model, args, kwargs, where))
+        elif hasattr(cls, "_build_team"):  # a model for each agent
+            models.append(cls._build_team(slot, env_spaces, keywords))
+        else:
+            models.append(build_model(cls, slot, env_spaces))
     return models
+
+
+def build_model(cls: Any, slot: Slot, env_spaces: tuple[Any, Any] | None) -> nn.Module:
+    i, name, reference, args, kwargs, networks = slot
+    where = f"frame_config.models[{i}] ({name})"
+    args = validate(f"frame_config.model_args[{i}]", args or [], list[Any])
+    kwargs = validate(f"frame_config.model_kwargs[{i}]", kwargs or {}, dict[str, Any])
+    if reference is None:
+        reference = cls.default_models.get(re.sub("_target(?=s?$)", "", name))
+        if reference is None or not (env_spaces or args or kwargs):
+            hint = ", or give the config an env to size a default one" if reference else ""
+            raise ConfigError(f"{where}: name a model{hint}.")
+    defaults = classes_in(networks, nn.Module)
+    model = resolve(reference, nn.Module, where, defaults | caller_classes(nn.Module))
+    if env_spaces and not args and issubclass(model, tuple(defaults.values())):
+        sizes = zip(("observation", "actions"), env_spaces, strict=True)
+        kwargs = {key: space for key, space in sizes if key in signature_of(model)} | kwargs
+    return _construct(model, args, kwargs, where)
+
+
+def _construct(cls: type, args: list[Any], kwargs: dict[str, Any], where: str) -> Any:
+    signature = inspect.signature(cls)
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        refuse_unknown(f"{where}, ", kwargs, signature.parameters, f"keyword of {cls.__name__}")
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(f"{where}: {cls.__name__}: {error}.") from None
+    return cls(*args, **kwargs)

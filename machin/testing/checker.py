@@ -137,14 +137,21 @@ def _configs(cls: Any, config: Mapping[str, Any], path: Path) -> Iterator[str]:
         yield f"a config read back from a file builds another {', '.join(names)}."
 
 
-def _state(framework: TorchFramework, ignore: set[str]) -> dict[str, Any]:
+def _attributes(framework: TorchFramework) -> dict[str, Any]:
     skipped = _BOOKKEEPING | (_ALGORITHM_BOOKKEEPING if isinstance(framework, Algorithm) else set())
     values = {name: value for name, value in vars(framework).items() if name not in skipped}
-    values |= {
+    for name, value in list(values.items()):
+        if isinstance(value, TorchFramework):  # one that it trains, as GAIL does
+            own = _attributes(values.pop(name))
+            values |= {f"{name}.{key}": item for key, item in own.items()}
+    return values | {
         name: persistence.listed(framework, name) for name in ("optimizers", "lr_schedulers")
     }
+
+
+def _state(framework: TorchFramework, ignore: set[str]) -> dict[str, Any]:
     prefixes = tuple(f"{name}{end}" for name in ignore for end in ".[")
-    marks = fingerprints(values).items()
+    marks = fingerprints(_attributes(framework)).items()
     return {path: mark for path, mark in marks if not f"{path}.".startswith(prefixes)}
 
 

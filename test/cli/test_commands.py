@@ -74,13 +74,27 @@ def test_same_command_resumes_more_steps_extend_and_other_changes_are_refused(ma
 
 @pytest.mark.parametrize("algo", runs.shipped())
 def test_printed_config_of_every_recipe_is_complete(machin, tmp_path, algo):
-    general = "MountainCarContinuous-v0" if algo == "SAC" else "Acrobot-v1"
+    general = {"SAC": "MountainCarContinuous-v0", "MADDPG": "mpe2.simple_v3"}.get(algo, "Taxi-v4")
     for env in [general, *runs.recipes(algo)]:
         printed = machin("config", "--algo", algo.lower(), "--env", env)
         (tmp_path / "c.yaml").write_text(printed)
         assert machin("config", "c.yaml") == printed
         assert yaml.safe_load(printed)["env"] == env
         assert env == general or env in machin("list")
+
+
+def test_gail_trains_on_a_recording_and_plays_without_it(machin, tmp_path):
+    machin(*TRAIN, "--steps", 8, "--out", "expert")
+    machin("eval", "expert", "--episodes", 2, "--record", "expert.npz")
+    gail = ["train", "--algo", "gail", "--env", "CartPole-v1", "--out", "gail"]
+    gail += ["--set", "train.update_every=16"]
+    assert "--record FILE" in machin(*gail, "--steps", 16, status=2)
+    gail += ["--set", "frame_config.demonstrations=expert.npz"]
+    machin(*gail, "--steps", 16)
+    (tmp_path / "expert.npz").unlink()
+    machin(*gail, "--steps", 32)
+    assert "discriminator_loss" in metrics_of(tmp_path / "gail")[-1]
+    assert json.loads(machin("eval", "gail", "--episodes", 1, "--json"))["version"] == 32
 
 
 def test_own_algorithm_and_environment_options(machin, tmp_path):

@@ -99,7 +99,10 @@ def test_variant_gets_its_own_and_its_parents_keys():
         (dqn(update_steps=5, update_rate=0.5), "update_rate has no effect"),
         (dqn(epsilon_decay=0.5, schedules={"epsilon": {"end": 0}}), "epsilon_decay has no effect"),
         ({"env": {"id": "FrozenLake-v1", "kwargs": {"map_name": "9x9"}}}, "cannot be made"),
-        ({"env": "Pendulum-v1"}, "DQN needs a Discrete action space, but this one is continuous"),
+        (
+            {"env": "Pendulum-v1"},
+            "Discrete or MultiDiscrete action space, but this one is continuous",
+        ),
         ({"env": "CartPol-v1"}, "Did you mean CartPole-v1"),
     ],
 )

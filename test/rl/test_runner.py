@@ -130,6 +130,8 @@ gymnasium.register("Guess-v0", Guess, disable_env_checker=True)
 def test_algorithm_finds_the_known_optimum(cls, continuous, settings, options):
     env = {"id": "Guess-v0", "kwargs": {"continuous": continuous}}
     settings = settings | {"batch_size": 64, "model_kwargs": [{"hidden": [32]}]}
+    if cls is PPO and continuous:  # at a constant rate the mean keeps jumping around the optimum
+        settings["schedules"] = {"actor_learning_rate": {"end": 0}}
     agent = cls.init_from_config({"env": env, "frame_config": settings})
     steps = 3000 if cls is PPO and continuous else 500
     EnvRunner(agent, env, seed=0, progress=False, **options).fit(steps)
@@ -167,7 +169,7 @@ def test_new_algorithm_runs_from_a_config_with_fields_of_its_own(compile, graphs
 @pytest.mark.parametrize(
     ("env", "options", "message"),
     [
-        ("Pendulum-v1", {}, "DQN needs a Discrete action space"),
+        ("Pendulum-v1", {}, "DQN needs a Discrete or MultiDiscrete action space"),
         ("CartPole-v7", {}, "CartPole-v"),
         ("CartPole-v1", {"num_env": 2}, "Did you mean num_envs"),
         ("CartPole-v1", {"num_envs": 0}, "greater than or equal to 1"),

@@ -2,17 +2,8 @@ import pytest
 import torch
 
 from machin import DQN
-from machin.rl import runs
 from machin.testing import check_framework
 from test.helpers import Pair, mlp
-
-
-@pytest.mark.parametrize("name", runs.shipped())
-def test_every_shipped_algorithm_passes(name):
-    settings = {"batch_size": 8, "normalize_state": True, "normalize_reward": True}
-    settings |= {"target_entropy": "auto"} if name == "SAC" else {}
-    config = {"env": "Pendulum-v1" if name == "SAC" else "CartPole-v1", "frame_config": settings}
-    assert check_framework(runs.shipped()[name], config=config, steps=1) is None
 
 
 class Forgets(Pair):

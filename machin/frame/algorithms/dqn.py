@@ -1,7 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015), with double targets (van Hasselt et al., 2016)."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium import spaces
@@ -9,15 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Adam
 
 from machin.arguments import Fraction, NonNegative, checked
+from machin.env import actions
 from machin.errors import ConfigError
 from machin.frame.acting import act
 from machin.frame.algorithm import Criterion, OptimizerClass
 from machin.frame.buffers import Batch
 from machin.frame.calling import call, describe, first, rows_of
-from machin.frame.losses import td_target, value_loss
+from machin.frame.losses import td_target
 from machin.frame.off_policy import OffPolicyAlgorithm
 from machin.frame.optimizers import LearningRate
-from machin.model import QNetwork
+from machin.model import NoisyLinear, QNetwork
 
 __all__ = ["DQN"]
 
@@ -29,15 +31,17 @@ class DQN(OffPolicyAlgorithm):
 
     `mode` says what values the next state: the target network at the online network's choice
     ("double"), the target network's maximum ("fixed_target"), or the online one's ("vanilla").
+    MultiDiscrete actions have a value for each combination.
     """
 
     _is_top = ["qnet", "qnet_target"]
     _is_restorable = ["qnet", "qnet_target"]
     _is_stateful = ["epsilon"]
 
-    action_spaces = (spaces.Discrete,)
-    default_models = {"qnet": QNetwork}
+    action_spaces = (spaces.Discrete, spaces.MultiDiscrete)
+    default_models: ClassVar[Mapping[str, type[nn.Module]]] = {"qnet": QNetwork}
     learning_rate = LearningRate("qnet")
+    _output_axes: ClassVar[tuple[str, ...]] = ()  # those of qnet's output after the actions
 
     @checked
     def __init__(
@@ -62,22 +66,23 @@ class DQN(OffPolicyAlgorithm):
         unused = mode == "vanilla" and qnet_target is qnet
         self.qnet_target = self.add_target(qnet, None if unused else qnet_target)
         self.qnet_optim = self.add_optimizer(qnet, learning_rate, "qnet")
+        self._noisy = any(isinstance(layer, NoisyLinear) for layer in qnet.modules())
 
     def compute_target(self, batch: Batch) -> Tensor:
-        judge = self.qnet if self.mode == "vanilla" else self.qnet_target
-        values = self._values(judge, batch.next_state)[0]
-        chooser = self._values(self.qnet, batch.next_state)[0] if self.mode == "double" else values
-        next_value = values.gather(1, chooser.argmax(1, keepdim=True))
+        next_value = self._next_estimate(batch.next_state)
         return td_target(batch.reward, next_value, batch.terminal, self.discount)
 
+    def _next_estimate(self, state: Mapping[str, Tensor]) -> Tensor:
+        judged = self._outputs(self.qnet if self.mode == "vanilla" else self.qnet_target, state)[0]
+        chooser = self._outputs(self.qnet, state)[0] if self.mode == "double" else judged
+        return self._of_action(judged, self._best(self._expected(chooser), state))
+
     def train_step(self, batch: Batch) -> dict[str, Tensor]:
-        if batch.action.numel() != len(batch.action):
-            raise ConfigError(f"DQN stores an action's index, not {describe(batch.action[:1])}.")
-        batch.action = batch.action.reshape(-1, 1).long()
+        batch.action = self._as_index(batch.action)
         with torch.no_grad():
             target = self.compute_target(batch)
-        value = self._values(self.qnet, batch.state)[0].gather(1, batch.action)
-        loss = value_loss(value, target, self.criterion)
+        value = self._of_action(self._outputs(self.qnet, batch.state)[0], batch.action)
+        loss = self.td_loss(value, target)
         self.optimize(loss, self.qnet_optim)
         return {"value_loss": loss}
 
@@ -93,7 +98,7 @@ class DQN(OffPolicyAlgorithm):
 
     def act_discrete(self, state: Mapping[str, Tensor], use_target: bool = False) -> Any:
         """The best action of each state, long `[B, 1]`, and the model's extra outputs if any."""
-        return act(self, state, DQN._choose, False, use_target)
+        return act(self, state, DQN._choose, False, use_target, greedy=self._noisy)
 
     def act_discrete_with_noise(
         self, state: Mapping[str, Tensor], use_target: bool = False, decay_epsilon: bool = True
@@ -113,23 +118,59 @@ class DQN(OffPolicyAlgorithm):
             self.epsilon *= self.epsilon_decay**steps
 
     def _choose(self, state: Mapping[str, Tensor], explore: bool, use_target: bool) -> Any:
-        values, *extras = self._values(self.qnet_target if use_target else self.qnet, state)
-        action = values.argmax(1, keepdim=True)
+        output, *extras = self._outputs(self.qnet_target if use_target else self.qnet, state)
+        values = self._expected(output)
+        action = self._best(values, state)
         if explore:
             # One draw decides whether to explore, and another which action.
             whether, which = torch.rand(2, len(values), 1, device=values.device)
-            count = values.shape[1]
-            action = torch.where(whether < self.epsilon, (which * count).long() % count, action)
+            if actions.MASK in state:
+                random = self._best(torch.rand_like(values), state)
+            else:
+                random = (which * values.shape[1]).long() % values.shape[1]
+            action = torch.where(whether < self.epsilon, random, action)
+        if counts := self._combined():
+            action = actions.unravel(action, counts)
         return (action, *extras) if extras else action
 
-    def _values(self, model: nn.Module, state: Mapping[str, Tensor]) -> tuple[Any, ...]:
+    def _best(self, values: Tensor, state: Mapping[str, Tensor]) -> Tensor:
+        """The index of the highest value among the actions that the state allows."""
+        if actions.MASK in state:
+            counts = self._combined() or values.shape[1:]
+            mask = actions.ravel_mask(actions.allowed(state, counts, values), counts)
+            values = torch.where(mask, values, -math.inf)
+        return values.argmax(1, keepdim=True)
+
+    def _expected(self, output: Tensor) -> Tensor:
+        """From qnet's output to the value of each action."""
+        return output
+
+    def _of_action(self, output: Tensor, action: Tensor) -> Tensor:
+        return output.gather(1, action)
+
+    def _combined(self) -> tuple[int, ...]:
+        """The counts of a MultiDiscrete space, and otherwise none."""
+        space = self.action_space
+        return actions.option_counts(space) if type(space) is spaces.MultiDiscrete else ()
+
+    def _as_index(self, stored: Tensor) -> Tensor:
+        rows, counts = stored.shape[0], self._combined()
+        if stored.numel() != rows * (len(counts) or 1):
+            raise ConfigError(f"DQN stores an action's index, not {describe(stored[:1])}.")
+        indices = stored.reshape(rows, -1).long()
+        return actions.ravel(indices, counts) if counts else indices
+
+    def _outputs(self, model: nn.Module, state: Mapping[str, Tensor]) -> tuple[Any, ...]:
         output = call(model, state)
-        values, rows = first(output), rows_of(state)
+        main, rows, axes = first(output), rows_of(state), self._output_axes
         count = getattr(self.action_space, "n", None)
-        fits = isinstance(values, Tensor) and values.ndim == 2 and len(values) == rows
-        if not fits or count not in (None, values.shape[1]):
+        if count is None and (counts := self._combined()):
+            count = math.prod(counts)
+        fits = isinstance(main, Tensor) and main.ndim == 2 + len(axes) and main.shape[0] == rows
+        if not fits or count not in (None, main.shape[1]):
+            shape = ", ".join(map(str, (rows, count or "actions", *axes)))
             raise ConfigError(
-                f"qnet must return one value per action, shape [{rows}, {count or 'actions'}], "
-                f"but returns {describe(values)}."
+                f"qnet must return one {'distribution' if axes else 'value'} per action, shape "
+                f"[{shape}], but returns {describe(main)}."
             )
-        return (values,) if values is output else tuple(output)
+        return (main,) if main is output else tuple(output)

@@ -1,6 +1,5 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
 
-import copy
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -16,9 +15,9 @@ from machin.errors import ConfigError
 from machin.frame.acting import act
 from machin.frame.algorithm import Criterion, OptimizerClass
 from machin.frame.buffers import Batch
-from machin.frame.calling import as_column, call, first, require_action_input, rows_of
-from machin.frame.losses import alpha_loss, soft_policy_loss, soft_value, td_target, value_loss
-from machin.frame.off_policy import OffPolicyAlgorithm
+from machin.frame.calling import action_value, as_column, call, require_action_input, rows_of
+from machin.frame.losses import alpha_loss, soft_policy_loss, soft_value, td_target
+from machin.frame.off_policy import OffPolicyAlgorithm, twin_of
 from machin.frame.optimizers import LearningRate
 from machin.model import ActionValueNetwork, SquashedActor
 from machin.model.greedy import Greedy
@@ -66,12 +65,9 @@ class SAC(OffPolicyAlgorithm):
         **options: Any,
     ) -> None:
         super().__init__(optimizer, criterion, **options)
-        if critic2 is critic:
-            raise ConfigError("critic2 must be another module than critic, or None.")
         self.actor, self.critic = actor, critic
-        self.critic2 = _fresh_copy(critic) if critic2 is None else critic2
-        require_action_input(self.critic, "critic")
-        require_action_input(self.critic2, "critic2")
+        require_action_input(critic, "critic")
+        self.critic2 = twin_of(critic, critic2)
         self.critic_target = self.add_target(self.critic, critic_target)
         self.critic2_target = self.add_target(self.critic2, critic2_target)
         self.actor_optim = self.add_optimizer(actor, actor_learning_rate, "actor")
@@ -90,8 +86,8 @@ class SAC(OffPolicyAlgorithm):
 
     def compute_target(self, batch: Batch) -> Tensor:
         action, log_prob = self._sample(batch.next_state)
-        value = self._value(self.critic_target, batch.next_state, action)
-        value2 = self._value(self.critic2_target, batch.next_state, action)
+        value = action_value(self.critic_target, batch.next_state, action)
+        value2 = action_value(self.critic2_target, batch.next_state, action)
         next_value = soft_value(value, value2, log_prob, self.entropy_alpha)
         return td_target(batch.reward, next_value, batch.terminal, self.discount)
 
@@ -100,8 +96,8 @@ class SAC(OffPolicyAlgorithm):
             target = self.compute_target(batch)
         critic_losses = []
         for critic, optim in ((self.critic, self.critic_optim), (self.critic2, self.critic2_optim)):
-            value = self._value(critic, batch.state, batch.action)
-            critic_losses.append(value_loss(value, target, self.criterion))
+            value = action_value(critic, batch.state, batch.action)
+            critic_losses.append(self.td_loss(value, target))
             self.optimize(critic_losses[-1], optim)
 
         action, log_prob = self._sample(batch.state)
@@ -109,8 +105,8 @@ class SAC(OffPolicyAlgorithm):
             raise ConfigError(
                 "the actor's action has no gradient. Draw it with rsample, not sample."
             )
-        value = self._value(self.critic, batch.state, action)
-        value2 = self._value(self.critic2, batch.state, action)
+        value = action_value(self.critic, batch.state, action)
+        value2 = action_value(self.critic2, batch.state, action)
         policy_loss = soft_policy_loss(value, value2, log_prob, self.entropy_alpha)
         self.optimize(policy_loss, self.actor_optim)
 
@@ -158,21 +154,3 @@ class SAC(OffPolicyAlgorithm):
         if not isinstance(output, tuple | list) or len(output) < 2:
             raise ConfigError("the actor must return (action, log-probability).")
         return output[0], as_column(output[1], rows_of(state), "the actor's log-probability")
-
-    def _value(self, critic: nn.Module, state: Mapping[str, Tensor], action: Tensor) -> Tensor:
-        output = first(call(critic, state, {"action": action}))
-        return as_column(output, len(action), "a critic's output")
-
-
-def _fresh_copy(critic: nn.Module) -> nn.Module:
-    """Twin critics help only if they start apart. Frozen layers, such as an encoder, are kept."""
-    twin = copy.deepcopy(critic)
-    for layer in reversed(list(twin.modules())):  # children first, so a parent's scheme wins
-        if hasattr(layer, "reset_parameters") and all(p.requires_grad for p in layer.parameters()):
-            layer.reset_parameters()  # type: ignore[operator]
-    if all(map(torch.equal, critic.parameters(), twin.parameters())):
-        raise ConfigError(
-            f"{type(critic).__name__} has no layer with reset_parameters, so a copy would not "
-            "differ from it. Pass critic2."
-        )
-    return twin

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
-from machin import DQN
+from machin import DQN, ConfigError
 from test.helpers import transition
 
 STATE = {"state": torch.ones(1, 1)}
@@ -54,3 +55,30 @@ def test_acting_passes_extra_outputs_on_and_can_use_the_target():
     agent.qnet_target.weight.data = torch.tensor([[0.0], [1.0]])
     assert agent.act_discrete(STATE) == (0, "extra")
     assert agent.act_discrete(STATE, use_target=True) == (1, "extra")
+
+
+def masked(*mask, rows=1):
+    return {"state": torch.ones(rows, 1), "action_mask": torch.tensor([mask]).expand(rows, -1)}
+
+
+def test_mask_bounds_choosing_exploring_and_the_target():
+    agent = DQN(constant(1.0, 9.0, 3.0), discount=0.5)
+    assert agent.act_discrete(masked(1, 0, 1)) == 2
+    shares = agent.act_discrete_with_noise(masked(1, 0, 1, rows=9_000)).flatten().bincount() / 9_000
+    assert shares.tolist() == pytest.approx([0.5, 0, 0.5], abs=0.02)
+    for mask, terminal in (((1, 0, 1), False), ((0, 0, 0), True)):
+        states = {"state": masked(1, 1, 1), "next_state": masked(*mask)}
+        agent.store_transition(transition([1], 0, 4, [1], terminal) | states)
+    batch = agent.replay_buffer.gather(torch.arange(2))
+    assert agent.compute_target(batch).flatten().tolist() == [4 + 0.5 * 3, 4]
+    with pytest.raises(ConfigError, match=r"one entry per option, shape \[1, 3\]"):
+        agent.act_discrete(masked(1, 0))
+
+
+def test_multi_discrete_actions_have_a_value_per_combination():
+    agent = DQN(constant(0.0, 1.0, 5.0, 3.0, 9.0, 4.0))  # (0, 0), (0, 1), (0, 2), (1, 0), ...
+    agent.set_spaces(spaces.Box(0, 1, (1,)), spaces.MultiDiscrete([2, 3]))
+    assert agent.act_discrete(STATE).tolist() == [[1, 1]]
+    assert agent.act_discrete(masked(1, 1, 1, 0, 1)).tolist() == [[0, 2]]
+    agent.store_transition(transition([1], 0, 1, [1], True) | {"action": torch.tensor([[1, 2]])})
+    assert agent.update() == (4 - 1) ** 2

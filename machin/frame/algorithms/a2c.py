@@ -1,0 +1,202 @@
+"""Advantage actor-critic (Mnih et al., 2016), with generalised advantage estimation."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from statistics import fmean
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+
+from machin.arguments import Count, Finite, Fraction, Natural, NonNegative, checked
+from machin.env.actions import MASK
+from machin.errors import ConfigError
+from machin.frame.acting import act
+from machin.frame.algorithm import Algorithm, Criterion, OptimizerClass
+from machin.frame.buffers import Batch
+from machin.frame.calling import as_column, call, first, inputs_of, require_action_input, rows_of
+from machin.frame.losses import gae, policy_gradient_loss, td_target, value_loss
+from machin.frame.optimizers import LearningRate
+from machin.model import StochasticActor, ValueNetwork
+from machin.model.greedy import Greedy, evaluating
+
+__all__ = ["A2C"]
+
+SCORING_ROWS = 4096  # bounds the memory that scoring a long rollout takes
+
+
+class A2C(Algorithm):
+    """`actor(state, action=None)` returns action, log-probability and entropy: it samples when
+    `action` is None, and scores it otherwise. `critic(state)` returns the value, `[B, 1]`.
+
+    An update makes `epochs` passes over the rollout or, without `epochs`, trains each network on
+    its own number of minibatches.
+    """
+
+    _is_top = ["actor", "critic"]
+    _is_restorable = ["actor", "critic"]
+
+    on_policy = True
+    action_spaces = (spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
+    default_models = {"actor": StochasticActor, "critic": ValueNetwork}
+    actor_learning_rate = LearningRate("actor")
+    critic_learning_rate = LearningRate("critic")
+
+    @checked
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module,
+        optimizer: OptimizerClass = Adam,
+        criterion: Criterion | None = None,
+        *,
+        actor_learning_rate: NonNegative = 1e-3,
+        critic_learning_rate: NonNegative = 1e-3,
+        actor_update_times: Natural = 5,
+        critic_update_times: Natural = 10,
+        epochs: Count | None = None,
+        gae_lambda: Fraction = 1.0,
+        normalize_advantage: bool = True,
+        value_weight: NonNegative = 0.5,
+        entropy_bonus: Finite = 0.0,
+        entropy_weight: Finite | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(optimizer, criterion, **options)
+        require_action_input(actor, "actor")
+        if entropy_bonus and entropy_weight:
+            raise ConfigError("entropy_weight is the negative of entropy_bonus. Give only one.")
+        self.actor_update_times = actor_update_times
+        self.critic_update_times = critic_update_times
+        self.epochs = epochs
+        self.gae_lambda = gae_lambda
+        self.normalize_advantage = normalize_advantage
+        self.value_weight = value_weight
+        self.entropy_bonus = -entropy_weight if entropy_weight else entropy_bonus
+        self.actor, self.critic = actor, critic
+        self.actor_optim = self._add_actor_optimizer(actor_learning_rate)
+        self.critic_optim = self.add_optimizer(critic, critic_learning_rate, "critic")
+
+    def _add_actor_optimizer(self, learning_rate: float) -> Optimizer:
+        return self.add_optimizer(self.actor, learning_rate, "actor")
+
+    def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        policy_loss = self._policy_loss(batch, *self._score(batch))
+        self.optimize(policy_loss, self.actor_optim)
+        return {"policy_loss": policy_loss, "value_loss": self._train_critic(batch)}
+
+    def _policy_loss(self, batch: Batch, log_prob: Tensor, entropy: Tensor | None) -> Tensor:
+        advantage = batch.advantage
+        if self.normalize_advantage and len(advantage) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        loss = self._surrogate(log_prob, batch.old_log_prob, advantage)
+        # A bonus of 0 is left out, because its backward pass is not free.
+        # In a captured step a bonus that changes is a tensor.
+        if entropy is not None and (isinstance(self.entropy_bonus, Tensor) or self.entropy_bonus):
+            return loss - self.entropy_bonus * entropy.mean()
+        if entropy is None and self.entropy_bonus:
+            raise ConfigError("an entropy bonus needs an actor whose third output is the entropy.")
+        return loss
+
+    def _surrogate(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
+        return policy_gradient_loss(log_prob, advantage)
+
+    def _train_critic(self, batch: Batch) -> Tensor:
+        value = self._value(batch.state)
+        loss = self.value_weight * value_loss(value, batch.value_target, self.criterion)
+        self.optimize(loss, self.critic_optim)
+        return loss
+
+    def update(self, update_value: bool = True, update_policy: bool = True) -> tuple[float, float]:
+        """Train on the stored rollout and clear it. Returns mean (-policy loss, value loss)."""
+        buffer = self.replay_buffer
+        if not buffer.size():
+            return 0.0, 0.0
+        if buffer.dropped:
+            self._saving.warn_once("a rollout is longer than replay_size, so its start is lost.")
+        if ("state", MASK) in buffer._columns:
+            self._check_masking()
+        rows = buffer.all_rows()
+        if self._batch_norms and len(rows) > 1:
+            with torch.no_grad():  # the only pass that moves their statistics
+                self._score(batch := self._gather(rows[-SCORING_ROWS:]))
+                self._value(batch.state)
+        # With each minibatch's own statistics, a ratio would differ from 1 before any step.
+        with evaluating(self._batch_norms):
+            self._annotate(rows)
+            self.losses = self._fit(rows, update_value, update_policy)
+        buffer.clear()
+        return -self.losses["policy_loss"], self.losses["value_loss"]
+
+    def _fit(self, rows: Tensor, update_value: bool, update_policy: bool) -> dict[str, float]:
+        history = [
+            self.learn(minibatch, self._resting(step, update_value, update_policy))
+            for step, minibatch in enumerate(self._minibatches(rows))
+        ]
+        return {name: fmean(step[name] for step in history) for name in history[0]}
+
+    def _check_masking(self) -> None:
+        if not ((inputs := inputs_of(self.actor)).takes_any or MASK in inputs.names):
+            self._saving.warn_once(
+                f"the state has an {MASK}, but the actor takes no argument of that name, so it "
+                "may choose actions that are not allowed."
+            )
+
+    def _resting(self, step: int, update_value: bool, update_policy: bool) -> list[Optimizer]:
+        """The optimizers that sit this minibatch out."""
+        actor = update_policy and (self.epochs or step < self.actor_update_times)
+        critic = update_value and (self.epochs or step < self.critic_update_times)
+        return ([] if actor else [self.actor_optim]) + ([] if critic else [self.critic_optim])
+
+    def _annotate(self, rows: Tensor) -> None:
+        """Give each row its advantage, its value target and its log-probability before training."""
+        parts = []
+        with torch.no_grad():
+            for part in rows.split(SCORING_ROWS):
+                batch = self._gather(part)
+                value, next_value = self._value(batch.state), self._value(batch.next_state)
+                error = td_target(batch.reward, next_value, batch.terminal, self.discount) - value
+                ended = batch.terminal | batch.truncated
+                parts.append((value, error, ended, batch.env, self._score(batch)[0]))
+        value, error, ended, env, log_prob = map(torch.cat, zip(*parts, strict=True))
+        advantage = gae(error, ended, env, self.discount * self.gae_lambda)
+        self.replay_buffer.annotate(
+            rows, advantage=advantage, value_target=value + advantage, old_log_prob=log_prob
+        )
+
+    def _minibatches(self, rows: Tensor) -> Iterator[Tensor]:
+        for _ in range(self.epochs or self._steps_per_update(len(rows))):
+            minibatches = rows[torch.randperm(len(rows))].split(self.batch_size)
+            yield from minibatches if self.epochs else minibatches[:1]
+
+    def _steps_per_update(self, collected: int) -> int:
+        if self.epochs:
+            return self.epochs * math.ceil(collected / self.batch_size)
+        return max(self.actor_update_times, self.critic_update_times, 1)
+
+    def policy(self, state: Mapping[str, Tensor], explore: bool) -> dict[str, Tensor]:
+        with nullcontext() if explore else Greedy():
+            return {"action": first(self._sample(state))}
+
+    def act(self, state: Mapping[str, Tensor]) -> Any:
+        """The actor's outputs for a sampled action."""
+        return act(self, state, A2C._sample)
+
+    def _sample(self, state: Mapping[str, Tensor]) -> Any:
+        return call(self.actor, state, {"action": None})
+
+    def _score(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        output = call(self.actor, batch.state, {"action": batch.action})
+        if not isinstance(output, tuple | list) or len(output) < 2:
+            raise ConfigError("the actor must return (action, log-probability, entropy).")
+        rows, entropy = len(batch.action), output[2] if len(output) > 2 else None
+        log_prob = as_column(output[1], rows, "the actor's log-probability")
+        return log_prob, None if entropy is None else as_column(
+            entropy, rows, "the actor's entropy"
+        )
+
+    def _value(self, state: Mapping[str, Tensor]) -> Tensor:
+        return as_column(first(call(self.critic, state)), rows_of(state), "the critic's output")

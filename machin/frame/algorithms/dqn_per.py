@@ -1,0 +1,14 @@
+"""DQN with prioritised replay (Schaul et al., 2016)."""
+
+from typing import Any
+
+from machin.frame.algorithms.dqn import DQN
+
+__all__ = ["DQNPer"]
+
+
+class DQNPer(DQN):
+    """`DQN` with `prioritized=True`."""
+
+    def __init__(self, *args: Any, prioritized: bool = True, **options: Any) -> None:
+        super().__init__(*args, prioritized=prioritized, **options)

@@ -1,0 +1,170 @@
+"""Generative adversarial imitation learning (Ho and Ermon, 2016)."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam
+
+from machin.arguments import Count, NonNegative, checked
+from machin.env.demonstrations import read_demonstrations
+from machin.errors import ConfigError
+from machin.frame.algorithm import OptimizerClass
+from machin.frame.algorithms.a2c import A2C, SCORING_ROWS
+from machin.frame.buffers import Batch, Buffer
+from machin.frame.buffers.batch import as_batch
+from machin.frame.calling import action_value, describe, require_action_input
+from machin.frame.enclosing import Enclosing
+from machin.frame.losses import discriminator_loss, imitation_reward
+from machin.frame.optimizers import LearningRate
+from machin.model import Discriminator
+from machin.model.greedy import evaluating
+
+__all__ = ["GAIL"]
+
+
+class GAIL(Enclosing):
+    """A PPO or TRPO whose reward is to be taken for the expert. It never sees the true reward.
+
+    `discriminator(state, action)` returns the probability that the policy acted, `[B, 1]`. The
+    expert's steps come from `store_expert_episode`, and from the file `demonstrations`.
+    """
+
+    _is_top = ["actor", "critic", "discriminator"]
+    _is_restorable = ["actor", "critic", "discriminator"]
+    _is_stateful = ["expert_buffer", "_file_read"]
+
+    on_policy = True
+    action_spaces = A2C.action_spaces
+    default_models = {"discriminator": Discriminator}
+    discriminator_learning_rate = LearningRate("discriminator")
+    _inner_keyword, _inner_default = "constrained_policy_optimization", "PPO"
+
+    @checked
+    def __init__(
+        self,
+        discriminator: nn.Module,
+        constrained_policy_optimization: A2C,
+        optimizer: OptimizerClass = Adam,
+        *,
+        discriminator_update_times: Count = 1,
+        discriminator_learning_rate: NonNegative = 1e-3,
+        expert_replay_size: Count = 500_000,
+        demonstrations: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        require_action_input(discriminator, "discriminator")
+        super().__init__(constrained_policy_optimization, optimizer, **options)
+        self.actor, self.critic = self._inner.actor, self._inner.critic
+        self.discriminator = discriminator
+        self.discriminator_optim = self.add_optimizer(discriminator, discriminator_learning_rate)
+        self.discriminator_update_times = discriminator_update_times
+        self.expert_buffer = Buffer(expert_replay_size, self.replay_buffer.buffer_device)
+        self.demonstrations = demonstrations
+        self._file_read = False
+
+    @property
+    def constrained_policy_optimization(self) -> A2C:
+        return self._inner
+
+    def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        """The discriminator's step. `batch.expert` has as many states and actions of the expert."""
+        loss = discriminator_loss(self._judge(batch), self._judge(batch.expert))
+        self.optimize(loss, self.discriminator_optim)
+        return {"discriminator_loss": loss}
+
+    def update(
+        self,
+        update_value: bool = True,
+        update_policy: bool = True,
+        update_discriminator: bool = True,
+    ) -> tuple[float, float, float]:
+        """Train the discriminator, and then the policy on its rewards, using up the rollout.
+
+        Returns (-policy loss, value loss, discriminator loss).
+        """
+        if not self.replay_buffer.size():
+            return 0.0, 0.0, 0.0
+        self._check_expert()
+        skip = [] if update_discriminator else [self.discriminator_optim]
+        steps = [self.learn(None, skip) for _ in range(self.discriminator_update_times)]
+        self._reward_rollout()
+        objective, critic_loss = self._synced_inner().update(update_value, update_policy)
+        own = {name: fmean(step[name] for step in steps) for name in steps[0]}
+        self.losses = self._inner.losses | own
+        return objective, critic_loss, own["discriminator_loss"]
+
+    def _reward_rollout(self) -> None:
+        buffer, normalizer = self.replay_buffer, self._inner.reward_normalizer
+        for rows in buffer.all_rows().split(SCORING_ROWS):
+            with torch.no_grad(), evaluating(self.discriminator.modules()):
+                batch = self._gather(rows)
+                batch.reward = imitation_reward(self._judge(batch))
+            buffer._columns["reward",][rows] = batch.reward.to(buffer.buffer_device)
+            if normalizer is not None:
+                normalizer.observe(batch, self._inner.discount)
+
+    def _judge(self, batch: Batch) -> Tensor:
+        return action_value(self.discriminator, batch.state, batch.action, "the discriminator")
+
+    def _run(self, step: Callable[..., Any], rows: Tensor, *static: Any) -> dict[str, Tensor]:
+        expert_rows = self.expert_buffer.sample_rows(len(rows))
+        return step(self, {"rows": rows, "expert_rows": expert_rows}, *static)
+
+    def _train(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        batch = self._gather(inputs["rows"])
+        expert = self.expert_buffer.gather(inputs["expert_rows"])
+        expert = expert.map(lambda field: field.to(batch.reward.device))
+        expert.action = expert.action.reshape(batch.action.shape).to(batch.action.dtype)
+        if self.state_normalizer is not None:
+            expert.state = self.state_normalizer(expert.state)
+        return self._losses_of(Batch(batch, expert=expert))
+
+    def act(self, state: Mapping[str, Tensor]) -> Any:
+        """The actor's outputs for a sampled action."""
+        return self._synced_inner().act(state)
+
+    def store_expert_episode(self, episode: Iterable[Mapping[str, Any]]) -> None:
+        """Of each of these transitions, only `state` and `action` are needed."""
+        if isinstance(episode, Mapping):
+            raise ConfigError("an episode is a list of transitions, not one dict.")
+        batches = [_expert_rows(transition, 1) for transition in episode]
+        self.expert_buffer.check(batches)
+        for batch in batches:
+            self.expert_buffer.store_batch(batch)
+
+    def store_batch(self, batch: Mapping[str, Any]) -> None:
+        # Not in the constructor, because playing a trained agent needs no demonstrations.
+        if self.demonstrations is not None and not self._file_read:
+            self.expert_buffer.store_batch(_expert_rows(read_demonstrations(self.demonstrations)))
+            self._file_read = True
+        super().store_batch(batch)
+
+    def _check_expert(self) -> None:
+        if not self.expert_buffer.size():
+            raise ConfigError(
+                "GAIL has no expert to imitate. Set demonstrations to a file that `machin eval "
+                "--record FILE` wrote, or call store_expert_episode."
+            )
+        row = torch.zeros(1, dtype=torch.long)
+        own, expert = self.replay_buffer.gather(row), self.expert_buffer.gather(row)
+        shapes = [{k: list(v.shape[1:]) for k, v in b.state.items()} for b in (expert, own)]
+        kinds = [(b.action.numel(), b.action.is_floating_point()) for b in (expert, own)]
+        if shapes[0] != shapes[1] or kinds[0] != kinds[1]:
+            raise ConfigError(
+                f"the expert has states {shapes[0]} and as action {describe(expert.action)} "
+                f"({expert.action.dtype}), but the policy {shapes[1]} and {describe(own.action)} "
+                f"({own.action.dtype})."
+            )
+
+
+def _expert_rows(fields: Any, rows: int | None = None) -> Batch:
+    if isinstance(fields, Mapping):
+        unread = torch.zeros(rows or len(fields["action"]))
+        fields = {name: fields[name] for name in ("state", "action") if name in fields}
+        fields |= {"next_state": fields.get("state"), "reward": unread, "terminal": unread}
+    batch = as_batch(fields, rows)
+    return Batch(state=batch.state, action=batch.action, env=batch.env)

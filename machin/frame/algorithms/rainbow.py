@@ -1,0 +1,85 @@
+"""Rainbow (Hessel et al., 2018): DQN on distributions of returns (Bellemare et al., 2017)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam
+
+from machin.arguments import Count, Finite, checked
+from machin.errors import ConfigError
+from machin.frame.algorithm import OptimizerClass
+from machin.frame.algorithms.dqn import DQN
+from machin.frame.buffers import Batch
+from machin.frame.losses import categorical_loss, categorical_target
+from machin.model import DistributionalQNetwork
+
+__all__ = ["RAINBOW"]
+
+
+class RAINBOW(DQN):
+    """`qnet` gives probabilities `[B, actions, atoms]` of returns from `value_min` to `value_max`.
+
+    Its rows span three steps and are prioritised. The default network is dueling and noisy.
+    """
+
+    default_models = {"qnet": DistributionalQNetwork}
+    _output_axes = ("atoms",)
+
+    @checked
+    def __init__(
+        self,
+        qnet: nn.Module,
+        qnet_target: nn.Module | None = None,
+        optimizer: OptimizerClass = Adam,
+        value_min: Finite = -10.0,
+        value_max: Finite = 10.0,
+        *,
+        reward_future_steps: Count = 3,
+        prioritized: bool = True,
+        **options: Any,
+    ) -> None:
+        if options.get("criterion") is not None:
+            raise ConfigError("RAINBOW takes no criterion: its loss is the cross-entropy.")
+        if value_min >= value_max:
+            raise ConfigError(f"value_min ({value_min}) must be below value_max ({value_max}).")
+        options |= {"reward_future_steps": reward_future_steps, "prioritized": prioritized}
+        super().__init__(qnet, qnet_target, optimizer, **options)
+        self.value_min, self.value_max = value_min, value_max
+
+    def compute_target(self, batch: Batch) -> Tensor:
+        """The distribution that each row's is trained towards, `[B, atoms]`."""
+        probs = self._next_estimate(batch.next_state)
+        return categorical_target(
+            batch.reward, probs, batch.terminal, self.discount, self._atoms(probs)
+        )
+
+    def td_loss(self, value: Tensor, target: Tensor) -> Tensor:
+        """The cross-entropy of two distributions. Their KL divergence sets the priority."""
+        losses = categorical_loss(value, target)
+        if (weight := self._importance()) is None:
+            return losses.mean()
+        self._report_errors(losses - categorical_loss(target, target))
+        return (weight * losses).mean()
+
+    def _atoms(self, probs: Tensor) -> Tensor:
+        if (count := probs.shape[-1]) < 2:
+            raise ConfigError("qnet must return the probabilities of at least two atoms.")
+        share = torch.arange(count, device=probs.device) / (count - 1)
+        return self.value_min + (self.value_max - self.value_min) * share
+
+    def _expected(self, output: Tensor) -> Tensor:
+        return (output * self._atoms(output)).sum(2)
+
+    def _of_action(self, output: Tensor, action: Tensor) -> Tensor:
+        return output.gather(1, action[:, :, None].expand(-1, 1, output.shape[2]))[:, 0]
+
+    def _notes(self) -> dict[str, Any]:
+        return super()._notes() | {"value_range": [self.value_min, self.value_max]}
+
+    def _take_notes(self, notes: Mapping[str, Any]) -> None:
+        super()._take_notes(notes)
+        own = [self.value_min, self.value_max]
+        if (saved := notes.get("value_range", own)) != own:
+            self._saving.warn_once(f"qnet was trained on returns in {saved}, not in {own}.")

@@ -1,0 +1,82 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+
+from machin.arguments import REQUIRED, Count, NonNegative, checked
+from machin.frame import deterministic
+from machin.frame.algorithm import Criterion, OptimizerClass
+from machin.frame.algorithms.ddpg import DDPG
+from machin.frame.buffers import Batch
+from machin.frame.calling import action_value
+from machin.frame.losses import td_target
+from machin.frame.off_policy import twin_of
+from machin.model import ActionValueNetwork
+
+__all__ = ["TD3"]
+
+
+class TD3(DDPG):
+    """DDPG whose target is the lower of two critics, at a smoothed action.
+
+    The actor and the targets move at every `policy_delay`-th update. `target_noise` and
+    `target_noise_clip` are in units of half the action's range.
+    """
+
+    _is_top = [*DDPG._is_top, "critic2", "critic2_target"]
+    _is_restorable = [*DDPG._is_restorable, "critic2", "critic2_target"]
+
+    default_models = {**DDPG.default_models, "critic2": ActionValueNetwork}
+
+    @checked
+    def __init__(
+        self,
+        actor: nn.Module,
+        actor_target: nn.Module | None = None,
+        critic: nn.Module = REQUIRED,
+        critic_target: nn.Module | None = None,
+        critic2: nn.Module | None = None,
+        critic2_target: nn.Module | None = None,
+        optimizer: OptimizerClass = Adam,
+        criterion: Criterion | None = None,
+        *,
+        policy_delay: Count = 2,
+        target_noise: NonNegative = 0.2,
+        target_noise_clip: NonNegative = 0.5,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            actor, actor_target, critic, critic_target, optimizer, criterion, **options
+        )
+        self.critic2 = twin_of(critic, critic2)
+        self.critic2_target = self.add_target(self.critic2, critic2_target)
+        rate = self.critic_optim.defaults["lr"]  # a scheduler may have moved the live one already
+        self.critic2_optim = self.add_optimizer(self.critic2, rate, "critic2")
+        self.policy_delay = policy_delay
+        self.target_noise = target_noise
+        self.target_noise_clip = target_noise_clip
+
+    def compute_target(self, batch: Batch) -> Tensor:
+        action = deterministic.actor_outputs(self.actor_target, batch.next_state)[0]
+        if counts := self._counts(batch):  # an index has no neighbours to smooth over
+            action = deterministic.as_greedy(action, counts)
+        else:
+            limit = self.target_noise_clip
+            noise = (self.target_noise * torch.randn_like(action)).clamp(-limit, limit)
+            action = deterministic.perturb(action, noise, self.action_space)
+        value = action_value(self.critic_target, batch.next_state, action)
+        value2 = action_value(self.critic2_target, batch.next_state, action)
+        return td_target(batch.reward, torch.minimum(value, value2), batch.terminal, self.discount)
+
+    def update(
+        self, update_value: bool = True, update_policy: bool = True, update_target: bool = True
+    ) -> tuple[float, float]:
+        """Train on one sampled batch. Returns (-policy loss, the critics' mean loss)."""
+        due = (self.update_count + 1) % self.policy_delay == 0
+        return super().update(update_value, update_policy and due, update_target and due)
+
+    def _critics(self) -> list[tuple[nn.Module, Optimizer]]:
+        return [*super()._critics(), (self.critic2, self.critic2_optim)]

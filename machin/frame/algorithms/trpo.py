@@ -1,0 +1,137 @@
+"""Trust region policy optimisation (Schulman et al., 2015)."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+
+from machin.arguments import Count, NonNegative, Positive, checked
+from machin.errors import TrainingError
+from machin.frame.algorithm import Criterion, OptimizerClass
+from machin.frame.algorithms.a2c import A2C
+from machin.frame.buffers import Batch
+from machin.frame.configs import without_effect
+from machin.frame.losses import sampled_kl, surrogate_loss
+from machin.log import logger
+from machin.model.greedy import evaluating
+
+__all__ = ["TRPO"]
+
+
+class TRPO(A2C):
+    """The actor takes one natural-gradient step per rollout, within a KL of `kl_max_delta`.
+
+    The KL is estimated from the stored actions, so any A2C actor serves. Only the critic has an
+    optimizer, and trains on minibatches.
+    """
+
+    @checked
+    def __init__(
+        self,
+        actor: nn.Module,
+        critic: nn.Module,
+        optimizer: OptimizerClass = Adam,
+        criterion: Criterion | None = None,
+        *,
+        kl_max_delta: Positive = 0.01,
+        damping: NonNegative = 0.1,
+        line_search_backtracks: Count = 10,
+        conjugate_iterations: Count = 10,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor, critic, optimizer, criterion, **options)
+        for name in without_effect(A2C, options, "actor_learning_rate", "actor_update_times"):
+            logger.warning("%s has no effect in TRPO, where kl_max_delta sizes the one step.", name)
+        self.actor_update_times = 0
+        self.kl_max_delta = kl_max_delta
+        self.damping = damping
+        self.line_search_backtracks = line_search_backtracks
+        self.conjugate_iterations = conjugate_iterations
+
+    def _add_actor_optimizer(self, learning_rate: float) -> Any:
+        return None
+
+    def _surrogate(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
+        return surrogate_loss(log_prob, old_log_prob, advantage)
+
+    def train_step(self, batch: Batch) -> dict[str, Tensor]:
+        return {"value_loss": self._train_critic(batch)}
+
+    def _resting(self, step: int, update_value: bool, update_policy: bool) -> list[Optimizer]:
+        return [] if update_value and (self.epochs or self.critic_update_times) else self.optimizers
+
+    def _fit(self, rows: Tensor, update_value: bool, update_policy: bool) -> dict[str, float]:
+        with evaluating(self.actor.modules()), torch.enable_grad():  # dropout would blur the KL
+            losses = self._step_policy(self._gather(rows), update_policy)
+        return losses | super()._fit(rows, update_value, update_policy)
+
+    def _step_policy(self, batch: Batch, move: bool) -> dict[str, float]:
+        """Appendix C of the paper. Returns the loss before the step, and the step's KL."""
+        weights = [p for p in self.actor.parameters() if p.requires_grad]
+        log_prob, entropy = self._score(batch)
+        batch.old_log_prob = log_prob.detach()
+        loss = self._policy_loss(batch, log_prob, entropy)
+        if not math.isfinite(before := loss.item()):
+            raise TrainingError(f"policy_loss is {before} in update {self.update_count + 1}.")
+        if self.visualize:
+            self.visualize_model(loss, "actor", self.visualize_dir)
+        kl = 0.0
+        if move:
+            fisher = fisher_product(sampled_kl(log_prob, batch.old_log_prob), weights, self.damping)
+            direction = conjugate_gradient(fisher, -_grad(loss, weights), self.conjugate_iterations)
+            if (curvature := direction.dot(fisher(direction)).item()) > 0:
+                step = direction * math.sqrt(2 * self.kl_max_delta / curvature)
+                kl = self._line_search(batch, weights, step, before)
+        return {"policy_loss": before, "kl": kl}
+
+    @torch.no_grad()
+    def _line_search(self, batch: Batch, weights: list[Any], step: Tensor, before: float) -> float:
+        """Halve the step until it lowers the loss within the KL limit. If none does, take none."""
+        start = torch.cat([weight.flatten() for weight in weights])
+        for halvings in range(self.line_search_backtracks):
+            _assign(weights, start + step * 0.5**halvings)
+            log_prob, entropy = self._score(batch)
+            kl = sampled_kl(log_prob, batch.old_log_prob).item()
+            if kl <= self.kl_max_delta and self._policy_loss(batch, log_prob, entropy) < before:
+                return kl
+        _assign(weights, start)
+        return 0.0
+
+
+def _grad(output: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
+    parts = torch.autograd.grad(
+        output, weights, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )
+    return torch.cat([part.flatten() for part in parts])
+
+
+def _assign(weights: Sequence[Tensor], flat: Tensor) -> None:
+    """In place, so that shared memory and compiled acting stay valid."""
+    for weight, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+        weight.copy_(part.view(weight.shape))
+
+
+def fisher_product(
+    kl: Tensor, weights: Sequence[Tensor], damping: float
+) -> Callable[[Tensor], Tensor]:
+    """Multiplication by the Hessian of `kl`, plus `damping` on its diagonal."""
+    slope = _grad(kl, weights, create_graph=True)
+    return lambda vector: _grad(slope.dot(vector), weights) + damping * vector
+
+
+def conjugate_gradient(product: Callable[[Tensor], Tensor], goal: Tensor, steps: int) -> Tensor:
+    """An approximate x with `product(x) == goal`, for a symmetric, positive product."""
+    solution, residual, direction = torch.zeros_like(goal), goal, goal
+    error = first_error = goal.dot(goal)
+    for _ in range(steps):
+        image = product(direction)
+        if error <= 1e-10 * first_error or (curvature := direction.dot(image)) <= 0:
+            break
+        solution = solution + error / curvature * direction
+        residual = residual - error / curvature * image
+        error, previous = residual.dot(residual), error
+        direction = residual + error / previous * direction
+    return solution

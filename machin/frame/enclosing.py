@@ -1,0 +1,144 @@
+"""An algorithm that trains another one, and stands for both."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from machin.arguments import refuse_unknown
+from machin.config.files import writable
+from machin.config.mapping import plain
+from machin.config.references import caller_classes, classes_in, resolve
+from machin.errors import CheckpointError, ConfigError
+from machin.frame import acting, configs, persistence
+from machin.frame.algorithm import Algorithm, OptimizerClass
+
+_OF_THE_INNER = ("criterion", "discount", "replay_size", "replay_device", "replay_buffer")
+
+
+class Enclosing(Algorithm):
+    """Shares the inner algorithm's buffer and state normaliser, acts by it, and saves its state.
+
+    The inner one's models belong in the subclass's lists. Its reward normaliser is left to the
+    subclass to feed. In a config it is a mapping with `frame` and `frame_config`.
+    """
+
+    _is_stateful = ["_inner_state"]
+
+    _inner_keyword: ClassVar[str]
+    _inner_default: ClassVar[str]
+
+    def __init__(self, inner: Any, optimizer: OptimizerClass, **options: Any) -> None:
+        for name in configs.without_effect(Algorithm, options, *_OF_THE_INNER):
+            raise ConfigError(f"{type(self).__name__}, {name}: give it to {self._inner_keyword}.")
+        self._inner = inner
+        super().__init__(optimizer, **options | {"replay_buffer": inner.replay_buffer})
+        for name in ("state_normalizer", "reward_normalizer"):
+            if getattr(inner, name) is None:
+                setattr(inner, name, getattr(self, name))
+        self.state_normalizer, self.reward_normalizer = inner.state_normalizer, None
+        self.action_space, self._backward = inner.action_space, inner._backward
+        self.compile, self.visualize = (
+            (self.compile or inner.compile),
+            (self.visualize or inner.visualize),
+        )
+        self.visualize_dir = self.visualize_dir or inner.visualize_dir
+        self._visualized = inner._visualized
+
+    def _synced_inner(self) -> Any:
+        """The inner algorithm, with the settings that a runner or a user may have changed here."""
+        for name in ("compile", "visualize", "visualize_dir", "_backward"):
+            setattr(self._inner, name, getattr(self, name))
+        return self._inner
+
+    def policy(self, state: Mapping[str, Tensor], explore: bool) -> dict[str, Tensor]:
+        token = acting.inside.set(self._inner)  # the state is normalised already
+        try:
+            return self._inner.policy(state, explore)
+        finally:
+            acting.inside.reset(token)
+
+    def set_spaces(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
+        super().set_spaces(observation_space, action_space)
+        self._inner.set_spaces(observation_space, action_space)
+
+    def advance(self, steps: int = 0, progress: float | None = None) -> None:
+        super().advance(steps, progress)
+        self._inner.advance(steps, progress)
+
+    def _steps_per_update(self, collected: int) -> int:
+        return self._inner._steps_per_update(collected)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [*self._inner.optimizers, *super().optimizers]
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        if len(optimizers) != len(self.optimizers):
+            names = (*self._inner._optimizers.names, *self._optimizers.names)
+            raise ConfigError(f"optimizers: expected one each for {', '.join(names)}.")
+        count = len(self._inner.optimizers)
+        self._replace_optimizers(optimizers[count:])
+        self._inner.optimizers = optimizers[:count]
+
+    @property
+    def lr_schedulers(self) -> list[LRScheduler]:
+        return [*self._inner.lr_schedulers, *super().lr_schedulers]
+
+    def _inner_names(self) -> list[str]:
+        """What the inner algorithm would save, and this one does not."""
+        names = dict.fromkeys((*self._inner._model_files(), *persistence.state_names(self._inner)))
+        return [name for name in names if name not in (*self._model_files(), "replay_buffer")]
+
+    @property
+    def _inner_state(self) -> tuple[Any, ...]:
+        return tuple(getattr(self._inner, name) for name in self._inner_names())
+
+    @_inner_state.setter
+    def _inner_state(self, values: tuple[Any, ...]) -> None:
+        if len(values) != len(names := self._inner_names()):
+            raise CheckpointError(
+                f"the version was saved with another kind of {self._inner_keyword}, or with other "
+                "normalisation. Nothing was changed."
+            )
+        for name, value in zip(names, values, strict=True):
+            setattr(self._inner, name, value)
+
+    @classmethod
+    def _inner_class(cls, config: Any) -> Any:
+        from machin.frame import algorithms  # which import this module
+
+        where = f"frame_config.{cls._inner_keyword}"
+        if not isinstance(config, Mapping):
+            raise ConfigError(f"{where} is a mapping with frame and frame_config.")
+        refuse_unknown(f"{where}.", config, ("frame", "frame_config"), "key")
+        named = caller_classes(Algorithm) | classes_in(algorithms, Algorithm)
+        return resolve(config.get("frame", cls._inner_default), Algorithm, where, named)
+
+    @classmethod
+    def generate_config(cls, config: Any) -> Any:
+        filled = super().generate_config(config)
+        inner = plain(filled["frame_config"][cls._inner_keyword] or {})
+        filled["frame_config"][cls._inner_keyword] = cls._inner_class(inner).generate_config(inner)
+        return filled
+
+    @classmethod
+    def init_from_config(cls, config: Any, model_device: str | torch.device = "cpu") -> Self:
+        described = plain(cls.generate_config(config))["frame_config"][cls._inner_keyword]
+        config = plain(config)
+        inner = cls._inner_class(described).init_from_config(
+            described | {"env": config.get("env")}, model_device
+        )
+        settings = config.get("frame_config") or {}
+        config["frame_config"] = settings | {cls._inner_keyword: inner}
+        agent = super().init_from_config(config, model_device)
+        assert agent._saving.config is not None
+        agent._saving.config["frame_config"][cls._inner_keyword] = writable(
+            described, describe=True
+        )
+        return agent

@@ -1,0 +1,194 @@
+"""The base of algorithms with a list of models for each role, one per agent.
+
+A row of the buffer is one step of all agents. Its state has the keys `0/state`, `1/state` and so
+on. `actions` has each agent's by its number, and `rewards` and `terminals` are `[B, agents]`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from machin.env import spaces as conversion
+from machin.env import teams
+from machin.errors import ConfigError
+from machin.frame import configs
+from machin.frame.algorithm import Criterion, OptimizerClass
+from machin.frame.buffers import Batch
+from machin.frame.buffers.batch import as_batch, as_episode
+from machin.frame.calling import not_a_state
+from machin.frame.off_policy import OffPolicyAlgorithm
+from machin.model.normalization import RewardNormalizer
+
+Models = Sequence[nn.Module] | nn.ModuleList
+
+
+def visible_agents(given: Sequence[Sequence[int]] | None, agents: int) -> list[list[int]]:
+    visible = [list(entry) for entry in ([range(agents)] * agents if given is None else given)]
+    if len(visible) != agents or any(i not in v or max(v) >= agents for i, v in enumerate(visible)):
+        raise ConfigError(
+            f"critic_visible_actors needs a list for each of the {agents} agents, with its own "
+            f"number and others below {agents}; not {given}."
+        )
+    return visible
+
+
+class MultiAgent(OffPolicyAlgorithm):
+    action_spaces = (spaces.Dict,)
+    _reward_field = "rewards"
+    _outcome_fields = (*OffPolicyAlgorithm._outcome_fields, "terminals")
+
+    def __init__(
+        self, agents: int, optimizer: OptimizerClass, criterion: Criterion | None, **options: Any
+    ) -> None:
+        super().__init__(optimizer, criterion, **options)
+        self._agents = agents
+
+    def _add_team(
+        self, role: str, models: Models, targets: Models | None
+    ) -> tuple[nn.ModuleList, Any]:
+        """The models of one role and their targets, each as one module."""
+        online = nn.ModuleList(self._one_each(models, role))
+        given = None if targets is None else nn.ModuleList(self._one_each(targets, "targets"))
+        if given is not None and set(given) & set(online):
+            raise ConfigError(f"the targets of {role} must be other modules than they, or None.")
+        return online, self.add_target(online, given)
+
+    def _one_each(self, items: Any, what: str) -> list[Any]:
+        if not isinstance(items, Sequence | nn.ModuleList) or len(items) != self._agents:
+            raise ConfigError(f"expected a list of {what}, one for each of {self._agents} agents.")
+        return list(items)
+
+    def _states(self, state: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        return teams.split_state(state, self._agents)
+
+    def _joint_state(self, states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        for state in self._one_each(states, "states"):
+            if not isinstance(state, Mapping):
+                raise not_a_state(state)
+        return teams.join_states(states)
+
+    def _action_spaces(self) -> list[Any]:
+        space = self.action_space
+        return list(space.values()) if isinstance(space, spaces.Dict) else [None] * self._agents
+
+    def set_spaces(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
+        if isinstance(action_space, spaces.Dict) and len(action_space) != self._agents:
+            raise ConfigError(
+                f"the environment has {len(action_space)} agents, but there are {self._agents} "
+                "actors."
+            )
+        super().set_spaces(observation_space, action_space)
+
+    def predict(self, observation: Any) -> Any:
+        """A parallel environment's observations by agent, to its greedy actions by agent."""
+        if not isinstance(self.action_space, spaces.Dict):
+            raise ConfigError("predict needs the agents' names, from a runner or a loaded version.")
+        if missing := [name for name in self.action_space if name not in observation]:
+            raise ConfigError(f"predict needs an observation for {missing[0]}.")
+        joint = teams.join_states([observation[name] for name in self.action_space])
+        action = self.policy(conversion.from_list([joint]), False)["action"]
+        return conversion.to_actions(action, self.action_space, 1)[0]
+
+    def store_episodes(self, episodes: Sequence[Iterable[Mapping[str, Any]]]) -> None:
+        """Store one episode, given as each agent's own list of transitions."""
+        parts = [as_episode(episode) for episode in self._one_each(episodes, "episodes")]
+        if len(lengths := set(map(len, parts))) > 1:
+            raise ConfigError(f"the agents' episodes differ in length: {sorted(lengths)}.")
+        batches = [_joint_rows(step) for step in zip(*parts, strict=True)]
+        self.replay_buffer.check(batches)
+        for batch in batches:
+            self.store_batch(batch)
+
+    def store_episode(self, episode: Iterable[Any]) -> None:
+        """As `store_episodes`, but a list of steps, each with a transition per agent."""
+        steps = [self._one_each(step, "transitions") for step in episode]
+        self.store_episodes([[step[i] for step in steps] for i in range(self._agents)])
+
+    def store_transition(self, transition: Any) -> None:
+        """Store one step, given as a list with each agent's transition."""
+        transitions = self._one_each(transition, "transitions")
+        self.store_batch(_joint_rows([as_batch(own, 1) for own in transitions]))
+        self._expect_truncated(transitions[0])
+
+    def store_batch(self, batch: Mapping[str, Any]) -> None:
+        if "rewards" not in batch:
+            raise ConfigError(
+                f"{type(self).__name__} needs each agent's reward. Give a runner a PettingZoo "
+                "parallel environment, or call store_episodes."
+            )
+        if "actions" not in batch:  # a runner's, which has them side by side
+            parts = teams.split_actions(batch["action"], self._action_spaces())
+            batch = Batch(batch, actions={str(i): part for i, part in enumerate(parts)})
+        super().store_batch(batch)
+
+    def _observe_rewards(self, normalizer: RewardNormalizer, batch: Batch) -> None:
+        # Each agent's own return: the team's may be constant, as in a zero-sum game.
+        env = batch.env.cpu() * self._agents + torch.arange(self._agents)
+        own = {"env": env, "reward": batch.rewards, "terminal": batch.terminals}
+        normalizer.observe(own | {"truncated": batch.truncated.expand_as(env)}, self.discount)
+
+    def _prepare(self, batch: Batch) -> Batch:
+        batch.reward, batch.terminal = batch.pop("rewards"), batch.pop("terminals")
+        return super()._prepare(batch)
+
+    @classmethod
+    def _spaces_seen(cls, name: str, own: list[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        """From each agent's (observation space, action space) to those of its model `name`."""
+        return own
+
+    @classmethod
+    def _build_team(cls, slot: configs.Slot, env_spaces: Any, keywords: Mapping[str, Any]) -> Any:
+        """A list of models gives each agent its own entry. With an `env`, one serves for all."""
+        listed = isinstance(slot.reference, list | tuple)
+        if env_spaces is None and not listed:
+            raise ConfigError(
+                f"frame_config.models ({slot.name}): list a model for each agent, or give the "
+                "config an env."
+            )
+        sizes: list[Any] = [None] * len(slot.reference) if env_spaces is None else []
+        if env_spaces is not None:
+            sizes = cls._spaces_seen(slot.name, teams.split_spaces(*env_spaces), keywords)
+        entries = []
+        for value in (slot.reference, slot.args, slot.kwargs):
+            entries.append(value if listed and value else [value] * len(sizes))
+            if not isinstance(entries[-1], list | tuple) or len(entries[-1]) != len(sizes):
+                raise ConfigError(
+                    f"frame_config ({slot.name}): models, model_args and model_kwargs need one "
+                    f"entry for each of the {len(sizes)} agents."
+                )
+        return nn.ModuleList(
+            configs.build_model(cls, slot._replace(reference=model, args=args, kwargs=kwargs), size)
+            for model, args, kwargs, size in zip(*entries, sizes, strict=True)
+        )
+
+
+def _joint_rows(parts: Sequence[Batch]) -> Batch:
+    """The agents' rows as one. A key of the user's own becomes a dict by the agents' numbers."""
+
+    def beside(name: str) -> Tensor:
+        return torch.cat([part[name].cpu() for part in parts], 1)
+
+    terminals = beside("terminal")
+    terminal = terminals.all(1, keepdim=True)
+    batch = Batch(
+        state=teams.join_states([part.state for part in parts]),
+        action=teams.join_actions([part.action for part in parts]),
+        next_state=teams.join_states([part.next_state for part in parts]),
+        reward=beside("reward").mean(1, keepdim=True),
+        terminal=terminal,
+        truncated=(terminals | beside("truncated")).all(1, keepdim=True) & ~terminal,
+        env=parts[0].env,
+        actions={str(i): part.action for i, part in enumerate(parts)},
+        rewards=beside("reward"),
+        terminals=terminals,
+    )
+    for name in [name for name in parts[0] if name not in batch]:
+        if not all(name in part for part in parts):
+            raise ConfigError(f"transition: only some of the agents have {name}.")
+        own = [part[name] for part in parts]
+        nested = isinstance(own[0], dict)
+        batch[name] = teams.join_states(own) if nested else {str(i): v for i, v in enumerate(own)}
+    return batch

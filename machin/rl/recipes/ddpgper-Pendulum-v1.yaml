@@ -1,0 +1,2 @@
+_BASE_: ddpg-Pendulum-v1.yaml
+frame: DDPGPer

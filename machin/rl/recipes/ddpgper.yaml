@@ -1,0 +1,3 @@
+# DDPGPer's general recipe: DDPG's, with priorities.
+_BASE_: ddpg.yaml
+frame: DDPGPer

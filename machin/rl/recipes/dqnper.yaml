@@ -1,0 +1,3 @@
+# DQNPer's general recipe: DQN's, with priorities.
+_BASE_: dqn.yaml
+frame: DQNPer

@@ -1,0 +1,4 @@
+_BASE_: gail.yaml
+env: CartPole-v1
+train:
+  steps: 40000

@@ -1,0 +1,2 @@
+_BASE_: [hddpg.yaml, ddpg-Pendulum-v1.yaml]
+frame: HDDPG
