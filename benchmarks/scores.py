@@ -2,23 +2,50 @@
 
 python benchmarks/scores.py [--out DIR] [--jobs N] [--only dqn] [--compile | --no-compile]
 
-Exits with 1 if a median misses its required score. Finished runs in DIR are not repeated.
+Prints a table, and draws DIR/curves.png. Exits with 1 if a median misses its required score.
+Finished runs in DIR are not repeated.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from machin import rng
+from machin.config.environments import factory
+from machin.engine.callbacks.metrics import read_metrics
+
+SPREAD = "mpe2.simple_spread_v4"
 REQUIRED = {
-    ("dqn", "CartPole-v1"): 475,
-    ("ppo", "CartPole-v1"): 475,
-    ("sac", "Pendulum-v1"): -175,
+    ("DQN", "CartPole-v1"): 475,
+    ("DQN", "Acrobot-v1"): -90,
+    ("DQN", "MountainCar-v0"): -115,
+    ("DQNPer", "CartPole-v1"): 475,
+    ("RAINBOW", "CartPole-v1"): 475,
+    ("DDPG", "Pendulum-v1"): -175,
+    ("DDPGPer", "Pendulum-v1"): -175,
+    ("HDDPG", "Pendulum-v1"): -175,
+    ("TD3", "Pendulum-v1"): -175,
+    ("SAC", "Pendulum-v1"): -175,
+    ("A2C", "CartPole-v1"): 475,
+    ("TRPO", "CartPole-v1"): 475,
+    ("PPO", "CartPole-v1"): 475,
+    ("PPO", "Pendulum-v1"): -220,
+    ("PPO", "LunarLander-v3"): 220,
+    ("PPO", "Hopper-v5"): 2200,
+    ("GAIL", "CartPole-v1"): 450,
+    ("MADDPG", SPREAD): None,  # a cost a quarter below that of a random policy
 }
-SEEDS = (0, 1, 2)
+SEEDS, EPISODES, EXPERT_EPISODES = (0, 1, 2), 100, 10
+COLORS = ("#0072b2", "#e69f00", "#009e73")
 
 
 def machin(*arguments: object) -> str:
@@ -29,36 +56,103 @@ def machin(*arguments: object) -> str:
     return result.stdout
 
 
-def score(algo: str, env: str, seed: int, out: Path, flags: list[str]) -> float:
-    run = out / f"{algo}-{env}-{seed}{''.join(flags)}"
+def train(algo: str, env: str, seed: int, run: Path, flags: list[str]) -> None:
+    if algo == "GAIL":  # its expert is a PPO of its own, recorded on other episodes than the test's
+        expert = run.with_name(f"expert-for-{run.name}")
+        train("PPO", env, seed, expert, flags)
+        file = expert / "demonstrations.npz"
+        machin("eval", expert, "--episodes", EXPERT_EPISODES, "--seed", 100, "--record", file)
+        flags = [*flags, "--set", f"frame_config.demonstrations={file}"]
     machin("train", "--algo", algo, "--env", env, "--seed", seed, "--out", run, *flags)
-    result = json.loads(machin("eval", run, "--json", "--episodes", 100, "--seed", seed))
+
+
+def score(algo: str, env: str, seed: int, out: Path, flags: list[str]) -> tuple[float, list[dict]]:
+    """The test return, and the run's metrics."""
+    run = out / f"{algo.lower()}-{env}-{seed}{''.join(flags)}"
+    train(algo, env, seed, run, flags)
+    result = json.loads(machin("eval", run, "--json", "--episodes", EPISODES, "--seed", seed))
     print(f"{run.name}: {result}", file=sys.stderr, flush=True)
-    return result["mean"]
+    return result["mean"], read_metrics(run)
+
+
+def random_return(name: str, seed: int) -> float:
+    """Of uniformly random actions, on the episodes that `score` plays."""
+    total = 0.0
+    with factory(name)() as env:
+        env.action_space.seed(seed)
+        for episode in rng.derive(seed, rng.Stream.TEST, EPISODES):
+            env.reset(seed=episode)
+            ended = False
+            while not ended:
+                _, reward, terminal, truncated, _ = env.step(env.action_space.sample())
+                total, ended = total + reward, terminal or truncated
+    return total / EPISODES
+
+
+def draw(results: dict, required: dict, path: Path) -> None:
+    columns = min(3, len(results))
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(max(7, 3.6 * columns), 2.2 * rows + 0.7), dpi=90, layout="constrained")
+    for i, ((algo, env), runs) in enumerate(results.items()):
+        axes = figure.add_subplot(rows, columns, i + 1)
+        for color, (_, metrics) in zip(COLORS, runs, strict=True):
+            for key, style in (("return", {"alpha": 0.35}), ("eval_return", {"marker": "."})):
+                if points := [(row["step"], row[key]) for row in metrics if key in row]:
+                    axes.plot(*zip(*points, strict=True), color=color, linewidth=1.1, **style)
+        axes.axhline(required[algo, env], color="black", linestyle="--", linewidth=0.8)
+        axes.set_title(f"{algo} on {env}", fontsize=10)
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    keys = {f"seed {seed}": {"color": color} for seed, color in zip(SEEDS, COLORS, strict=True)}
+    keys["training"] = {"color": "black", "alpha": 0.35}
+    keys["evaluation"] = {"color": "black", "marker": "."}
+    keys["required"] = {"color": "black", "linestyle": "--"}
+    lines = [Line2D([], [], linewidth=1.1, label=label, **style) for label, style in keys.items()]
+    figure.legend(handles=lines, loc="outside upper center", ncols=len(lines), frameon=False)
+    figure.supxlabel("Environment steps", fontsize=10)
+    figure.supylabel("Mean return per episode", fontsize=10)
+    figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    names = sorted({algo.lower() for algo, _ in REQUIRED})
     parser.add_argument("--out", type=Path, default=Path("runs/scores"))
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--only", choices=sorted({algo for algo, _ in REQUIRED}), action="append")
+    parser.add_argument("--only", type=str.lower, choices=names, action="append")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
     args = parser.parse_args()
     flags = {None: [], True: ["--compile"], False: ["--no-compile"]}[args.compile]
-    tasks = [task for task in REQUIRED if task[0] in (args.only or task)]
+    required = {
+        task: goal for task, goal in REQUIRED.items() if task[0].lower() in (args.only or names)
+    }
     with ThreadPoolExecutor(args.jobs) as pool:
         jobs = {
             task: [pool.submit(score, *task, seed, args.out, flags) for seed in SEEDS]
-            for task in tasks
+            for task in required
         }
-    print("| Algorithm | Task | Seed 0 | Seed 1 | Seed 2 | Median | Required |")
-    print("|---|---|---|---|---|---|---|")
+    results = {task: [future.result() for future in futures] for task, futures in jobs.items()}
+
+    def print_row(task: tuple[str, str], steps: str, scores: list[float], goal: str) -> None:
+        cells = (f"{value:.1f}" for value in (*scores, median(scores)))
+        print(f"| {' | '.join((*task, steps, *cells, goal))} |")
+
+    print("| Algorithm | Task | Steps | Seed 0 | Seed 1 | Seed 2 | Median | Required |")
+    print("|---|---|---|---|---|---|---|---|")
     missed = False
-    for (algo, env), futures in jobs.items():
-        scores = [future.result() for future in futures]
-        cells = " | ".join(f"{value:.1f}" for value in (*scores, median(scores)))
-        print(f"| {algo.upper()} | {env} | {cells} | {REQUIRED[algo, env]} |")
-        missed |= median(scores) < REQUIRED[algo, env]
+    for task, runs in results.items():
+        if required[task] is None:
+            random = [random_return(task[1], seed) for seed in SEEDS]
+            print_row(("Random actions", task[1]), "", random, "")
+            required[task] = round(0.75 * fmean(random), 1)
+        scores = [value for value, _ in runs]
+        missed |= (miss := median(scores) < required[task])
+        print_row(
+            task, f"{runs[0][1][-1]['step']:,}", scores, f"{required[task]}" + " (missed)" * miss
+        )
+    draw(results, required, args.out / "curves.png")
     sys.exit(missed)
 
 

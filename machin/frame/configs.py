@@ -192,7 +192,9 @@ class Slot(NamedTuple):
     networks: Any
 
 
-def _models(cls: Any, lists: list[Any], env_spaces: Any, keywords: dict[str, Any], networks: Any) -> list[Any]:
+def _models(
+    cls: Any, lists: list[Any], env_spaces: Any, keywords: dict[str, Any], networks: Any
+) -> list[Any]:
     slots = _split(cls)[0]
     for i, key in enumerate(_MODEL_KEYS):
         entries = validate(f"frame_config.{key}", lists[i] or [], list[Any])
