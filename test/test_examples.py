@@ -37,6 +37,7 @@ def test_commands_run_in_order(page, tmp_path):
     """Set-up and `make` are in `sh` blocks, which .ci/run covers. Training is cut short here."""
     for block in blocks(page, "yaml"):
         (tmp_path / block.split()[1]).write_text(block)  # its first line is "# name.yaml"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     commands = re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)
     for command in commands:
         program, *arguments = shlex.split(command, comments=True)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from machin.cli import inspection, training
+from machin.cli import inspection, pipelines, training
 from machin.errors import CheckpointError, ConfigError, TrainingError
 
 app = typer.Typer(
@@ -24,6 +24,8 @@ app.command("list")(inspection.list_algorithms)
 app.command("versions")(inspection.versions)
 app.command("verify")(inspection.verify)
 app.command("graph")(inspection.graph)
+app.command("launch")(pipelines.launch)
+app.command("template")(pipelines.template)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from machin.checkpoint.manifest import STATE
 from machin.errors import ConfigError
 
 CHECKPOINTS = "checkpoints"
@@ -13,6 +14,10 @@ def run_directory(out: str | os.PathLike[str] | None) -> Path | None:
     if out is not None and "://" in os.fspath(out):
         raise ConfigError(f"out is a local directory, not {out}. Only model_dir can be a URL.")
     return None if out is None else Path(out).expanduser()
+
+
+def has_versions(run: Path) -> bool:
+    return any((run / CHECKPOINTS / STATE).glob("*.json"))
 
 
 def checkpoints_of(directory: str) -> str:

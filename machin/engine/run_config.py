@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from machin.arguments import Count, refuse_unknown, signature_of, validate
-from machin.checkpoint.manifest import STATE
 from machin.config import Config, load_config_file, save_config
 from machin.config.files import writable
 from machin.config.mapping import differences
 from machin.config.references import dotted_path
 from machin.engine.dispatcher import Callback
 from machin.engine.events import State
-from machin.engine.layout import CHECKPOINTS, CONFIG
+from machin.engine.layout import CONFIG, has_versions
 from machin.errors import CheckpointError, ConfigError
 from machin.frame import TorchFramework
 
@@ -57,7 +56,7 @@ def train_section(given: Any, runner: type, defaults: Mapping[str, Any]) -> dict
 
 def require_same(run: Path, config: Mapping[str, Any], complete: Callable[[Any], Config]) -> None:
     """Refuse to continue a run that had another config."""
-    if not any((run / CHECKPOINTS / STATE).glob("*.json")):
+    if not has_versions(run):
         return
     if not (run / CONFIG).exists():
         raise ConfigError(f"{run} holds checkpoints but no {CONFIG}. Use another --out.")

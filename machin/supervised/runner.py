@@ -101,7 +101,7 @@ class Runner:
         for split, counted in tallies.items():
             known[f"{split}_loss"] = False
             for name, metric in counted.metrics.items():
-                known[f"{split}_{name}"] = getattr(metric, "higher_is_better", None)
+                known.setdefault(f"{split}_{name}", getattr(metric, "higher_is_better", None))
         split = next(iter(self._evaluators), "train")
         watched, mode = parse_monitor(monitor or "loss", split, known)
         hold = directory is None and (monitor is not None or patience is not None)

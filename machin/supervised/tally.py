@@ -113,7 +113,7 @@ def by_name(metrics: Any) -> dict[str, Any]:
         pairs = [(_name(metric), metric) for metric in items]
     named: dict[str, Any] = {}
     for name, metric in pairs:
-        if name in named or name == "loss":
+        if name in named:
             raise ConfigError(f"metrics: the name {name} is taken. Give a dict with other names.")
         named[name] = adapt(metric)
     return named
@@ -135,7 +135,7 @@ class Tally:
 
     def add(self, result: Mapping[str, Any], targets: Any, samples: int, summed: bool) -> None:
         for name, value in result.items():
-            if name == "outputs":
+            if name in ("outputs", "targets"):
                 continue
             if not isinstance(value, int | float) and getattr(value, "ndim", 1) != 0:
                 raise ConfigError(f"a step's {name} must be one number, not {describe(value)}.")
@@ -148,7 +148,7 @@ class Tally:
             raise ConfigError('metrics need a step that returns "outputs".')
         if self.metrics and result["outputs"] is not None:  # None: the step has updated them
             for metric in self.metrics.values():
-                metric.update(result["outputs"], targets)
+                metric.update(result["outputs"], result.get("targets", targets))
 
     def results(self) -> dict[str, Any]:
         found: dict[str, Any] = {name: meter.avg for name, meter in self._means.items()}

@@ -1,0 +1,29 @@
+"""The tables with `reference` and `kwargs` that the shipped tasks build objects from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from machin.config.mapping import plain
+from machin.config.references import construct
+from machin.errors import ConfigError
+from machin.pipeline.profile import Profile
+from machin.pipeline.task import Definition, value
+from machin.pipeline.values import Pending
+
+
+def recipe() -> list[Definition]:
+    return [value("reference", str), value("kwargs", list, default={})]
+
+
+def require_reference(table: Any, name: str) -> None:
+    if isinstance(table, Pending):
+        return
+    found = table.get("reference") if isinstance(table, Mapping) else None
+    if not (callable(found) or isinstance(found, Pending)):
+        fault = "it is missing" if found in (None, "") else "it names nothing that can be called"
+        raise ConfigError(f'{name}.reference: {fault}. Write a path such as "package.module.Name".')
+
+
+def build(table: Profile, *args: Any) -> Any:
+    require_reference(table, table._path.rstrip("."))
+    return construct(table.reference, args, plain(table.get("kwargs", {})), f"{table._path}kwargs")

@@ -1,0 +1,184 @@
+"""Running a pipeline's tasks in order."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from machin import rng
+from machin.arguments import checked
+from machin.checkpoint.storage import reporting
+from machin.config import load_config_file, save_config
+from machin.config.files import writable
+from machin.config.mapping import differences
+from machin.engine.layout import has_versions, run_directory
+from machin.errors import CheckpointError, ConfigError, TrainingError, suggest
+from machin.log import logger
+from machin.pipeline import storage as saving
+from machin.pipeline.environment import SetEnvironmentTask
+from machin.pipeline.graph import draw
+from machin.pipeline.plan import Plan, Step, read_plan
+from machin.pipeline.profile import Profile
+from machin.pipeline.storage import Storage, View
+from machin.pipeline.task import Return
+from machin.pipeline.values import Scope
+
+__all__ = ["launch"]
+
+_RECORD = "pipeline.yaml"
+_SHORTEST_SECRET = 4  # hiding shorter values, such as "1", would only garble a message
+_OWN_ERRORS = (ConfigError, CheckpointError, TrainingError)
+
+
+@checked
+def launch(
+    file: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    allow_eval: bool = False,
+    check: bool = False,
+    graph: str | os.PathLike[str] | None = None,
+) -> Storage:
+    """Check a pipeline file, run its tasks unless `check`, and return what they shared.
+
+    A mistake in the file is a `ConfigError`, and a task that fails a `TrainingError`.
+    """
+    path, directory = Path(file), run_directory(out)
+    scope = Scope((path,), allow_eval)
+    with ExitStack() as stack:
+        stack.enter_context(_hiding(scope.secrets))
+        sys.path.append(beside := str(path.parent.resolve()))  # the file may name modules there
+        stack.callback(sys.path.remove, beside)
+        plan = read_plan(path, scope)
+        level = _level(path, plan.log.get("level"))
+        if directory is not None:
+            _require_same(directory, plan)
+        if graph is not None:
+            draw(plan.steps, Path(graph))
+        shared = plan.storage()
+        if check:
+            return shared
+        _set_up_logging(plan.log, level, stack)
+        if directory is not None:
+            save_config(_described(plan.steps), directory / _RECORD)
+        saves = Path(plan.storage_path or (directory or Path("runs", path.stem)) / "storage")
+        for step in plan.steps:
+            logger.info("running %s.", step.name)
+            step.task.out = directory and directory / step.name
+            # So that a launch after a kill builds the same data, whatever is skipped before it.
+            rng.seed(plan.seed)
+            with _blaming(step):
+                if Return.EXIT in _run(step, shared, saves):
+                    break
+    return shared
+
+
+def _run(step: Step, shared: Storage, saves: Path) -> Return:
+    profile = Profile(step.resolved(step.scope))
+    if isinstance(step.task, SetEnvironmentTask):
+        step.scope.secrets.update(map(str, profile.values()))
+    view = View(shared, step.require, step.provide, step.remove)
+    for attempt in range(step.task.retries + 1):
+        if attempt:
+            logger.info("running %s again, %d of %d.", step.name, attempt, step.task.retries)
+        result = step.task.invoke(profile, view, logger.getChild(f"pipeline.{step.name}"))
+        if result is not None and (type(result) not in (int, Return) or not 0 <= result < 32):
+            raise ConfigError(f"invoke: it must return a Return or None, not {result!r:.40}.")
+        flags = Return(result or 0)
+        if Return.WRITE in flags:
+            saving.write(shared, saves)
+        if Return.ERROR in flags:
+            raise TrainingError("it returned ERROR.")
+        if Return.READ in flags:
+            view.written.update(set(saving.read(shared, saves)).intersection(step.provide))
+        if Return.RETRY not in flags:
+            break
+    else:
+        raise TrainingError(f"it still returns RETRY after {step.task.retries} retries.")
+    for key in () if Return.EXIT in flags else step.provide:
+        if key not in view.written and key not in step.require:
+            raise TrainingError(f"shared[{key!r}]: it is listed in provide(), but was not written.")
+    return flags
+
+
+@contextmanager
+def _blaming(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except _OWN_ERRORS as error:
+        kind = next(cls for cls in _OWN_ERRORS if isinstance(error, cls))
+        raise kind(f"{step.where}, {error}") from error.__cause__
+    except Exception as error:
+        logger.error("%s", _hidden(traceback.format_exc().rstrip(), step.scope.secrets))
+        raise TrainingError(f"{step.where} failed with {type(error).__name__}: {error}") from error
+
+
+def _hidden(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+    return text
+
+
+@contextmanager
+def _hiding(secrets: set[str]) -> Iterator[None]:
+    """Another library's message may quote a value that came from the environment."""
+    try:
+        yield
+    except _OWN_ERRORS as error:
+        if (text := _hidden(str(error), secrets)) == str(error):
+            raise
+        raise type(error)(text) from None
+
+
+def _level(file: Path, level: str | int | None) -> int | None:
+    levels = logging.getLevelNamesMapping()
+    if isinstance(level, str) and level.upper() not in levels:
+        raise ConfigError(f"{file}, __setting__.log.level: unknown level.{suggest(level, levels)}")
+    return levels[level.upper()] if isinstance(level, str) else level
+
+
+def _set_up_logging(settings: Mapping[str, Any], level: int | None, stack: ExitStack) -> None:
+    if level is not None:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(level)
+    handlers: list[logging.Handler] = []
+    if settings.get("stdout") or settings.get("file"):
+        handlers.append(logging.StreamHandler(sys.stdout if settings.get("stdout") else sys.stderr))
+    if file := settings.get("file"):
+        with reporting(f"the log {file} cannot be written"):
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            handlers.append(logging.FileHandler(file, encoding="utf-8"))
+    for handler in handlers:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        logger.addHandler(handler)
+        stack.callback(handler.close)
+        stack.callback(logger.removeHandler, handler)
+
+
+def _described(steps: list[Step]) -> dict[str, Any]:
+    """The tables as written, so that no value of the environment reaches the disk."""
+    return {
+        step.name: writable(
+            {k: v for k, v in step.table.items() if k != "max_epochs"}, describe=True
+        )
+        for step in steps
+        if not isinstance(step.task, SetEnvironmentTask)
+    }
+
+
+def _require_same(directory: Path, plan: Plan) -> None:
+    """Training that has begun goes on only with the tables that led to it."""
+    begun = [i for i, step in enumerate(plan.steps) if has_versions(directory / step.name)]
+    if not begun or not (directory / _RECORD).exists():
+        return
+    new, saved = _described(plan.steps[: begun[-1] + 1]), load_config_file(directory / _RECORD)
+    if lines := differences({k: saved[k] for k in new if k in saved}, new):
+        raise ConfigError(
+            f"{directory} was trained with another pipeline:\n  " + "\n  ".join(lines) + "\n"
+            "Use another --out, or leave these as they were."
+        )

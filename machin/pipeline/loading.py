@@ -1,0 +1,111 @@
+"""Tasks that provide a `DataLoader`."""
+
+import inspect
+from collections.abc import Mapping
+from logging import Logger
+from typing import Any
+
+from torch.utils.data import DataLoader, SequentialSampler
+
+from machin.arguments import refuse_unknown
+from machin.config.mapping import plain
+from machin.errors import ConfigError
+from machin.pipeline.building import build, recipe, require_reference
+from machin.pipeline.profile import Profile
+from machin.pipeline.storage import Storage
+from machin.pipeline.task import Definition, Task, value
+from machin.pipeline.values import Pending
+
+__all__ = ["DataLoaderTask", "SimpleDataLoaderTask"]
+
+_SAMPLER_TYPES = ("none", "sampler", "batch_sampler")
+_EXCLUDED = ("batch_size", "shuffle", "sampler", "drop_last")  # by a batch sampler
+_KEYWORDS: dict[str, type] = dict.fromkeys(("batch_size", "num_workers"), int)
+_KEYWORDS |= dict.fromkeys(("shuffle", "drop_last", "pin_memory"), bool)
+
+
+class DataLoaderTask(Task):
+    """Provides `<prefix>_loader`, or `loader`. A subclass writes `create_dataset`."""
+
+    def __init__(self, prefix: str | None = None) -> None:
+        self.key = f"{prefix}_loader" if prefix else "loader"
+
+    def provide(self) -> list[str]:
+        return [self.key]
+
+    @classmethod
+    def define(cls) -> list[Definition]:
+        keywords = [Definition(name, kind, optional=True) for name, kind in _KEYWORDS.items()]
+        return [
+            value("sampler_type", str, default="none"),
+            value("dataset", list, cls.define_dataset()),
+            Definition("loader", list, keywords, open=True),
+            Definition("sampler", list, cls.define_sampler(), optional=True),
+        ]
+
+    @classmethod
+    def define_dataset(cls) -> list[Definition]:
+        return []
+
+    @classmethod
+    def define_sampler(cls) -> list[Definition]:
+        return recipe()
+
+    def create_dataset(self, profile: Profile, shared: Storage, logger: Logger) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define create_dataset.")
+
+    def create_sampler(
+        self, dataset: Any, batch_sampler: bool, profile: Profile, shared: Storage, logger: Logger
+    ) -> Any:
+        """`reference(dataset, **kwargs)`, unless `kwargs` has the first argument itself."""
+        first = next(iter(inspect.signature(profile.reference).parameters), None)
+        if first is None or first in profile.get("kwargs", {}):
+            return build(profile)
+        return build(profile, SequentialSampler(dataset) if first == "sampler" else dataset)
+
+    def invoke(self, profile: Profile, shared: Storage, logger: Logger) -> None:
+        self._check(profile)
+        dataset = self.create_dataset(profile._table("dataset"), shared, logger)
+        keywords, kind = plain(profile.get("loader", {})), profile.get("sampler_type", "none")
+        if kind == "batch_sampler" and (dropped := [key for key in _EXCLUDED if key in keywords]):
+            logger.info("the batch sampler takes the place of %s.", ", ".join(dropped))
+            keywords = {key: item for key, item in keywords.items() if key not in dropped}
+        if kind == "none" and profile._table("sampler").get("reference"):
+            logger.warning('the sampler is not used, because sampler_type is "none".')
+        if kind != "none":
+            table, batches = profile._table("sampler"), kind == "batch_sampler"
+            keywords[kind] = self.create_sampler(dataset, batches, table, shared, logger)
+        try:
+            shared[self.key] = DataLoader(dataset, **keywords)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"loader: {error}") from error
+
+    def _check(self, profile: Mapping[str, Any]) -> None:
+        if type(self).create_dataset is DataLoaderTask.create_dataset:
+            raise ConfigError(
+                f"reference: {type(self).__name__} does not define create_dataset. "
+                "SimpleDataLoaderTask builds one from dataset.reference."
+            )
+        if self._inherits("create_dataset"):
+            require_reference(profile.get("dataset"), "dataset")
+        if isinstance(keywords := profile.get("loader", {}), Mapping):
+            known = list(inspect.signature(DataLoader).parameters)[1:]
+            refuse_unknown("loader.", keywords, known, "keyword of DataLoader")
+        kind, sampler = profile.get("sampler_type", "none"), profile.get("sampler")
+        if isinstance(kind, Pending):
+            return
+        if kind not in _SAMPLER_TYPES:
+            raise ConfigError(f"sampler_type: expected one of {', '.join(_SAMPLER_TYPES)}.")
+        if kind != "none" and self._inherits("create_sampler"):
+            require_reference(sampler, "sampler")
+
+
+class SimpleDataLoaderTask(DataLoaderTask):
+    """Its data set is `dataset.reference(**dataset.kwargs)`."""
+
+    @classmethod
+    def define_dataset(cls) -> list[Definition]:
+        return recipe()
+
+    def create_dataset(self, profile: Profile, shared: Storage, logger: Logger) -> Any:
+        return build(profile)

@@ -1,0 +1,50 @@
+"""`Profile`: a task's table, read-only."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from machin.config import Config
+from machin.config.mapping import plain
+from machin.errors import ConfigError, suggest
+
+__all__ = ["Profile"]
+
+
+class _NoKey(ConfigError, KeyError):
+    __str__ = ConfigError.__str__
+
+
+class _NoAttribute(ConfigError, AttributeError):
+    pass
+
+
+class Profile(Config):
+    """A read-only `Config`. Its tables are profiles too, and its arrays are copies."""
+
+    _path = ""  # of a nested table, for messages
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key, _NoKey)
+
+    def __getattr__(self, key: str) -> Any:
+        return self._read(key, _NoAttribute)
+
+    def _read(self, key: str, missing: type[Exception]) -> Any:
+        data = vars(self).get("data", {})  # absent while being copied
+        if key not in data:
+            hint = suggest(key, map(str, data))
+            raise missing(f"{self._path}{key}: the profile has no such key.{hint}")
+        if not isinstance(data[key], Mapping):
+            return plain(data[key])
+        return self._table(key)
+
+    def _table(self, key: str) -> "Profile":
+        """A nested table; an empty one where there is none."""
+        table = Profile(self.data.get(key))
+        object.__setattr__(table, "_path", f"{self._path}{key}.")
+        return table
+
+    def _refuse(self, key: str, *_: Any) -> NoReturn:
+        raise ConfigError(f"{self._path}{key}: a profile is read-only.")
+
+    __setitem__ = __delitem__ = __setattr__ = __delattr__ = _refuse  # type: ignore[assignment]

@@ -1,0 +1,305 @@
+"""Tasks that train a model on the shared loaders."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from logging import Logger
+from typing import Any
+
+import torch
+from torch import nn
+
+from machin import rng
+from machin.arguments import Count, Finite, Seed, validate
+from machin.checkpoint import prune
+from machin.engine import Events, State
+from machin.engine.loop import numbers
+from machin.errors import ConfigError, suggest
+from machin.frame.calling import describe
+from machin.frame.devices import parse_device
+from machin.pipeline.building import build, recipe, require_reference
+from machin.pipeline.definitions import with_defaults
+from machin.pipeline.profile import Profile
+from machin.pipeline.storage import Storage
+from machin.pipeline.task import Definition, Task, value
+from machin.pipeline.values import Pending, located
+from machin.supervised import Evaluator, Learner, Runner, batches
+from machin.supervised.batches import Pair
+from machin.supervised.tally import adapt, comes_from
+
+__all__ = ["SimpleTrainTask", "TrainTask"]
+
+_SCHEDULERS = ("lr_scheduler", "scheduler")
+_TRANSFORMS = ("train_output_transform", "evaluate_output_transform")
+_RANGES = {"seed": Seed, "max_epochs": Count, "loss_display": Finite}
+_UNSIZED_EPOCH = 1_000  # the batches that loss_display takes a loader without a length to have
+
+
+class _HookedLearner(Learner):
+    prepare: Callable[[Any], Any]
+
+    def _prepare(self, batch: Any) -> Pair:
+        if not isinstance(pair := self.prepare(batch), tuple | list) or len(pair) != 2:
+            raise ConfigError(
+                f"a prepare hook must return (inputs, targets), not {describe(pair)}."
+            )
+        return pair[0], pair[1]
+
+
+class TrainTask(Task):
+    """Provides `<prefix>_model`, or `model`: a copy from the best epoch, in evaluation mode."""
+
+    def __init__(self, prefix: str | None = None) -> None:
+        self.key = f"{prefix}_model" if prefix else "model"
+
+    def require(self) -> list[str]:
+        return ["train_loader", "validate_loader"]
+
+    def provide(self) -> list[str]:
+        return [self.key]
+
+    @classmethod
+    def define(cls) -> list[Definition]:
+        schedulers = [Definition(name, list, recipe(), optional=True) for name in _SCHEDULERS]
+        return [
+            value("compare_by", str, default="-loss"),
+            value("seed", int, default=0x3A4E),
+            value("device", str, default="cpu"),
+            value("non_blocking", bool, default=False),
+            value("deterministic", bool, default=False),
+            value("max_epochs", int, default=100),
+            value("loss_display", float, default=0.1),
+            Definition("checkpoint_every", int, optional=True),
+            value("compile", bool, default=False),
+            *(Definition(name, Callable, optional=True) for name in _TRANSFORMS),
+            value("model", list, recipe()),
+            value("loss_function", list, recipe()),
+            value("optimizer", list, [*recipe(), *schedulers]),
+            value("metrics", list),
+        ]
+
+    def create_model(self, profile: Profile, shared: Storage, logger: Logger) -> nn.Module:
+        return build(profile)
+
+    def create_loss_function(self, profile: Profile, shared: Storage, logger: Logger) -> Any:
+        """A class is built. A function is the loss itself, and gets `kwargs` at each call."""
+        if isinstance(getattr(profile.reference, "func", profile.reference), type):
+            return build(profile)
+        return partial(profile.reference, **profile._table("kwargs").data)
+
+    def create_optimizer(
+        self, profile: Profile, shared: Storage, logger: Logger, model: nn.Module
+    ) -> tuple[Any, Any]:
+        """The optimizer, and its scheduler or None."""
+        optimizer = build(profile, model.parameters())
+        name = next(filter(profile.__contains__, _SCHEDULERS), None)
+        return optimizer, None if name is None else build(profile[name], optimizer)
+
+    def create_trainer(
+        self,
+        profile: Profile,
+        shared: Storage,
+        logger: Logger,
+        model: nn.Module,
+        loss_function: Any,
+        optimizer: Any,
+        lr_scheduler: Any,
+        output_transform: Callable[..., Any],
+        **kwargs: Any,
+    ) -> Runner:
+        """A `Runner`, which must get `kwargs`. Its `state.output` is the transform's result."""
+        learner = _HookedLearner(model, optimizer, loss_function, lr_scheduler=lr_scheduler)
+        learner.prepare = _preparing(self.prepare_train_batch, profile, shared, logger)
+        trainer = Runner(learner, **kwargs)
+
+        @trainer.on(Events.TRAIN_BATCH_END)
+        def transform_output(state: State) -> None:
+            state.output = output_transform(state.inputs, state.targets, state.outputs, state.loss)
+
+        return trainer
+
+    def create_evaluator(
+        self,
+        profile: Profile,
+        shared: Storage,
+        logger: Logger,
+        model: nn.Module,
+        loss_function: Any,
+        optimizer: Any,
+        lr_scheduler: Any,
+        output_transform: Callable[..., Any],
+        **kwargs: Any,
+    ) -> Evaluator:
+        """An `Evaluator`, which must get `kwargs`. Its metrics get the transform's result."""
+        learner = _HookedLearner(model, None, loss_function)
+        learner.prepare = _preparing(self.prepare_validate_batch, profile, shared, logger)
+
+        def step(batch: Pair) -> dict[str, Any]:
+            result = learner.eval_step(batch)
+            pair = output_transform(*batch, result["outputs"])
+            if isinstance(pair, Mapping) and pair.keys() >= {"y_pred", "y"}:
+                pair = pair["y_pred"], pair["y"]
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ConfigError(f"{_TRANSFORMS[1]}: expected (y_pred, y), not {describe(pair)}.")
+            return result | {"outputs": pair[0], "targets": pair[1]}
+
+        return Evaluator(learner, step=step, **kwargs)
+
+    def prepare_train_batch(
+        self,
+        profile: Profile,
+        shared: Storage,
+        logger: Logger,
+        batch: Any,
+        device: torch.device,
+        non_blocking: bool,
+    ) -> Pair:
+        """`(inputs, targets)` on the device."""
+        return batches.moved(batches.split(batch), device, non_blocking)
+
+    prepare_validate_batch = prepare_train_batch
+
+    def register_metrics(
+        self, profile: Profile, shared: Storage, logger: Logger, metrics: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        """Add to `metrics`, or return others."""
+        return None
+
+    def register_handlers(
+        self,
+        profile: Profile,
+        shared: Storage,
+        logger: Logger,
+        model: nn.Module,
+        trainer: Runner,
+        evaluator: Evaluator,
+        context: dict[str, Any],
+    ) -> None:
+        """Use `trainer.on(event)`. `context` has the other parts, and room for your own."""
+
+    def invoke(self, profile: Profile, shared: Storage, logger: Logger) -> None:
+        profile = Profile(with_defaults(profile.data, TrainTask.define()))
+        self._check(profile)
+        rng.seed(profile.seed)
+        with _deterministic(profile.deterministic):
+            trainer = self._assemble(profile, shared, logger)
+            trainer.fit(profile.max_epochs)
+        best = trainer.load_best()
+        logger.info("epoch %d is the best.", best["epoch"])
+        if self.out is not None:
+            trainer.learner.save(
+                self.out / "best", None, best["step"], metrics=best, models_only=True
+            )
+            prune(self.out / "best", last=1)
+        shared[self.key] = copy.deepcopy(trainer.learner.model).eval()
+
+    def _assemble(self, profile: Profile, shared: Storage, logger: Logger) -> Runner:
+        hook, device = (profile, shared, logger), parse_device(profile.device)
+        model = self.create_model(profile._table("model"), shared, logger)
+        model = validate("model", model, nn.Module).to(device)
+        loss = self.create_loss_function(profile._table("loss_function"), shared, logger)
+        if isinstance(loss, nn.Module):
+            loss.to(device)
+        made = self.create_optimizer(profile._table("optimizer"), shared, logger, model)
+        optimizer, scheduler = validate("create_optimizer()", made, tuple[Any, Any])
+        parts = model, loss, optimizer, scheduler
+        metrics = {name: _metric(name, item) for name, item in profile._table("metrics").items()}
+        metrics = self.register_metrics(*hook, metrics) or metrics
+
+        transform = profile.get(_TRANSFORMS[1], lambda x, y, y_pred: (y_pred, y))
+        keywords = {"loader": shared["validate_loader"], "metrics": metrics}
+        evaluator = self.create_evaluator(*hook, *parts, transform, **keywords)
+        _require(evaluator, Evaluator, "create_evaluator")
+        transform = profile.get(_TRANSFORMS[0], lambda x, y, y_pred, loss: loss.item())
+        keywords = {"dataloaders": {"train": shared["train_loader"], "valid": evaluator}}
+        keywords["monitor"] = _monitor(profile.compare_by, ["loss", *metrics], logger)
+        keywords |= {"out": self.out, "compile": profile.compile, "progress": False}
+        keywords["checkpoint_every"] = self.out and profile.get("checkpoint_every")
+        trainer = self.create_trainer(*hook, *parts, transform, **keywords)
+        _require(trainer, Runner, "create_trainer")
+        if trainer._evaluators.get("valid") is not evaluator or trainer.state.out != self.out:
+            raise ConfigError("create_trainer: pass its **kwargs on to the Runner.")
+
+        trainer.on(Events.TRAIN_BATCH_END, share=profile.loss_display, logger=logger)(log_loss)
+        trainer.on(Events.EPOCH_END, logger=logger)(log_epoch)
+        context = {"loss_function": loss, "optimizer": optimizer, "lr_scheduler": scheduler}
+        self.register_handlers(*hook, model, trainer, evaluator, context | {"metrics": metrics})
+        return trainer
+
+    def _check(self, profile: Mapping[str, Any]) -> None:
+        for name in ("model", "loss_function", "optimizer"):
+            if self._inherits(f"create_{name}"):
+                require_reference(profile.get(name), name)
+        if isinstance(optimizer := profile.get("optimizer"), Mapping):
+            names = [name for name in _SCHEDULERS if name in optimizer]
+            if len(names) > 1:
+                raise ConfigError("optimizer.scheduler: it is another name for lr_scheduler.")
+            for name in names if self._inherits("create_optimizer") else ():
+                require_reference(optimizer[name], f"optimizer.{name}")
+        for name, kind in _RANGES.items():
+            if name in profile and not isinstance(profile[name], Pending):
+                validate(name, profile[name], kind)
+
+
+class SimpleTrainTask(TrainTask):
+    """Everything comes from the profile."""
+
+
+def log_loss(state: State, share: float, logger: Logger) -> None:
+    if share > 0 and state.crossed(
+        max(1, round(share * (state.steps_per_epoch or _UNSIZED_EPOCH)))
+    ):
+        logger.info(
+            "epoch %d, batch %d: loss %.4g", state.epoch + 1, state.batch, float(state.loss)
+        )
+
+
+def log_epoch(state: State, logger: Logger) -> None:
+    values = [f"{k} {v:.4g}" for k, v in numbers(state.metrics).items() if k != "epoch"]
+    logger.info("epoch %d: %s", state.epoch + 1, ", ".join(values))
+
+
+def _preparing(hook: Any, profile: Profile, shared: Storage, logger: Logger) -> Any:
+    device, non_blocking = parse_device(profile.device), profile.non_blocking
+    return lambda batch: hook(profile, shared, logger, batch, device, non_blocking)
+
+
+def _metric(name: str, entry: Any) -> Any:
+    """An instance, a class, a name, or a table with `reference` and `kwargs`."""
+    with located(f"metrics.{name}: "):
+        entry = build(entry) if isinstance(entry, Profile) else entry
+        adapt(entry := entry() if isinstance(entry, type) else entry)
+    return entry
+
+
+def _monitor(compare_by: str, known: list[str], logger: Logger) -> str:
+    name = compare_by.removeprefix("-").removeprefix("+")
+    if name not in known:
+        logger.warning("compare_by: no metric %s, so -loss is used.%s", name, suggest(name, known))
+        return "-valid_loss"
+    return f"{'-' if compare_by.startswith('-') else '+'}valid_{name}"
+
+
+def _require(made: Any, kind: type, hook: str) -> None:
+    if comes_from(made, "ignite"):
+        raise ConfigError(
+            f"{hook}: an Ignite engine cannot be saved or resumed here. Return a "
+            f'machin.supervised.{kind.__name__}: see "Porting from Ignite" in docs/pipelines.md.'
+        )
+    if not isinstance(made, kind):
+        raise ConfigError(f"{hook}: expected a {kind.__name__}, not {describe(made)}.")
+
+
+@contextmanager
+def _deterministic(wanted: bool) -> Iterator[None]:
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark = benchmark
