@@ -75,6 +75,8 @@ def perturb(action: Tensor, noise: Tensor, space: Space[Any] | None) -> Tensor:
     """Add noise in units of half the action's range, and keep to the bounds, where known."""
     if not isinstance(space, spaces.Box):
         return action + noise
+    if action[0].numel() != space.low.size:
+        raise ConfigError(f"the actor returns {describe(action)}, whose rows do not fit {space}.")
     low, high = (action.new_tensor(b).reshape(action.shape[1:]) for b in (space.low, space.high))
     radius = (high - low) / 2
     return (action + noise * torch.where(radius.isfinite(), radius, 1.0)).clamp(low, high)

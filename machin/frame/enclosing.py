@@ -30,6 +30,7 @@ class Enclosing(Algorithm):
     _is_stateful = ["_inner_state"]
 
     _inner_keyword: ClassVar[str]
+    _inner_kind: ClassVar[type[Algorithm]]
     _inner_default: ClassVar[str]
 
     def __init__(self, inner: Any, optimizer: OptimizerClass, **options: Any) -> None:
@@ -41,12 +42,10 @@ class Enclosing(Algorithm):
             if getattr(inner, name) is None:
                 setattr(inner, name, getattr(self, name))
         self.state_normalizer, self.reward_normalizer = inner.state_normalizer, None
-        self.action_space, self._backward = inner.action_space, inner._backward
-        self.compile, self.visualize = (
-            (self.compile or inner.compile),
-            (self.visualize or inner.visualize),
-        )
-        self.visualize_dir = self.visualize_dir or inner.visualize_dir
+        self.action_space, self.discount = inner.action_space, inner.discount
+        self._backward = inner._backward
+        for name in ("compile", "visualize", "visualize_dir"):
+            setattr(self, name, getattr(self, name) or getattr(inner, name))
         self._visualized = inner._visualized
 
     def _synced_inner(self) -> Any:
@@ -118,13 +117,17 @@ class Enclosing(Algorithm):
             raise ConfigError(f"{where} is a mapping with frame and frame_config.")
         refuse_unknown(f"{where}.", config, ("frame", "frame_config"), "key")
         named = caller_classes(Algorithm) | classes_in(algorithms, Algorithm)
-        return resolve(config.get("frame", cls._inner_default), Algorithm, where, named)
+        return resolve(config.get("frame", cls._inner_default), cls._inner_kind, where, named)
 
     @classmethod
     def generate_config(cls, config: Any) -> Any:
         filled = super().generate_config(config)
         inner = plain(filled["frame_config"][cls._inner_keyword] or {})
-        filled["frame_config"][cls._inner_keyword] = cls._inner_class(inner).generate_config(inner)
+        inner_class = cls._inner_class(inner)
+        try:
+            filled["frame_config"][cls._inner_keyword] = inner_class.generate_config(inner)
+        except ConfigError as error:
+            raise ConfigError(f"frame_config.{cls._inner_keyword}.{error}") from None
         return filled
 
     @classmethod

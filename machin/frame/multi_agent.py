@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from machin.env import spaces as conversion
 from machin.env import teams
+from machin.env.actions import MASK
 from machin.errors import ConfigError
 from machin.frame import configs
 from machin.frame.algorithm import Criterion, OptimizerClass
@@ -20,6 +21,7 @@ from machin.frame.buffers import Batch
 from machin.frame.buffers.batch import as_batch, as_episode
 from machin.frame.calling import not_a_state
 from machin.frame.off_policy import OffPolicyAlgorithm
+from machin.model.features import observation_parts
 from machin.model.normalization import RewardNormalizer
 
 Models = Sequence[nn.Module] | nn.ModuleList
@@ -81,6 +83,8 @@ class MultiAgent(OffPolicyAlgorithm):
                 "actors."
             )
         super().set_spaces(observation_space, action_space)
+        if any(key.endswith(f"/{MASK}") for key in observation_parts(observation_space)):
+            self._saving.warn_once(f"{type(self).__name__} does not keep to {MASK}.")
 
     def predict(self, observation: Any) -> Any:
         """A parallel environment's observations by agent, to its greedy actions by agent."""

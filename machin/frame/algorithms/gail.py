@@ -41,7 +41,7 @@ class GAIL(Enclosing):
     action_spaces = A2C.action_spaces
     default_models = {"discriminator": Discriminator}
     discriminator_learning_rate = LearningRate("discriminator")
-    _inner_keyword, _inner_default = "constrained_policy_optimization", "PPO"
+    _inner_keyword, _inner_kind, _inner_default = "constrained_policy_optimization", A2C, "PPO"
 
     @checked
     def __init__(
@@ -88,7 +88,7 @@ class GAIL(Enclosing):
         """
         if not self.replay_buffer.size():
             return 0.0, 0.0, 0.0
-        self._check_expert()
+        self._ready_expert()
         skip = [] if update_discriminator else [self.discriminator_optim]
         steps = [self.learn(None, skip) for _ in range(self.discriminator_update_times)]
         self._reward_rollout()
@@ -136,14 +136,11 @@ class GAIL(Enclosing):
         for batch in batches:
             self.expert_buffer.store_batch(batch)
 
-    def store_batch(self, batch: Mapping[str, Any]) -> None:
+    def _ready_expert(self) -> None:
         # Not in the constructor, because playing a trained agent needs no demonstrations.
         if self.demonstrations is not None and not self._file_read:
             self.expert_buffer.store_batch(_expert_rows(read_demonstrations(self.demonstrations)))
             self._file_read = True
-        super().store_batch(batch)
-
-    def _check_expert(self) -> None:
         if not self.expert_buffer.size():
             raise ConfigError(
                 "GAIL has no expert to imitate. Set demonstrations to a file that `machin eval "

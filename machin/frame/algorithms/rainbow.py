@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Adam
 
 from machin.arguments import Count, Finite, checked
+from machin.capture import watch
 from machin.errors import ConfigError
 from machin.frame.algorithm import OptimizerClass
 from machin.frame.algorithms.dqn import DQN
@@ -70,6 +71,9 @@ class RAINBOW(DQN):
         return self.value_min + (self.value_max - self.value_min) * share
 
     def _expected(self, output: Tensor) -> Tensor:
+        # Not in a captured step, which cannot branch on values, and no longer once it has trained.
+        if watch.current() is None and not self.update_count and output.min() < 0:
+            raise ConfigError("qnet must return probabilities. End it with a softmax over atoms.")
         return (output * self._atoms(output)).sum(2)
 
     def _of_action(self, output: Tensor, action: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -77,6 +78,14 @@ class TD3(DDPG):
         """Train on one sampled batch. Returns (-policy loss, the critics' mean loss)."""
         due = (self.update_count + 1) % self.policy_delay == 0
         return super().update(update_value, update_policy and due, update_target and due)
+
+    def update_lr_scheduler(self) -> None:
+        if self.update_count >= self.policy_delay:
+            super().update_lr_scheduler()
+            return
+        with warnings.catch_warnings():  # the actor's first step comes later, on purpose
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            super().update_lr_scheduler()
 
     def _critics(self) -> list[tuple[nn.Module, Optimizer]]:
         return [*super()._critics(), (self.critic2, self.critic2_optim)]

@@ -69,7 +69,7 @@ class TRPO(A2C):
         return losses | super()._fit(rows, update_value, update_policy)
 
     def _step_policy(self, batch: Batch, move: bool) -> dict[str, float]:
-        """Appendix C of the paper. Returns the loss before the step, and the step's KL."""
+        """Appendix C of the paper. Returns the loss after the step, and the step's KL."""
         weights = [p for p in self.actor.parameters() if p.requires_grad]
         log_prob, entropy = self._score(batch)
         batch.old_log_prob = log_prob.detach()
@@ -78,27 +78,31 @@ class TRPO(A2C):
             raise TrainingError(f"policy_loss is {before} in update {self.update_count + 1}.")
         if self.visualize:
             self.visualize_model(loss, "actor", self.visualize_dir)
-        kl = 0.0
-        if move:
-            fisher = fisher_product(sampled_kl(log_prob, batch.old_log_prob), weights, self.damping)
-            direction = conjugate_gradient(fisher, -_grad(loss, weights), self.conjugate_iterations)
-            if (curvature := direction.dot(fisher(direction)).item()) > 0:
-                step = direction * math.sqrt(2 * self.kl_max_delta / curvature)
-                kl = self._line_search(batch, weights, step, before)
-        return {"policy_loss": before, "kl": kl}
+        unmoved = {"policy_loss": before, "kl": 0.0}
+        if not move:
+            return unmoved
+        fisher = fisher_product(sampled_kl(log_prob, batch.old_log_prob), weights, self.damping)
+        direction = conjugate_gradient(fisher, -_grad(loss, weights), self.conjugate_iterations)
+        if not (curvature := direction.dot(fisher(direction)).item()) > 0:
+            return unmoved
+        step = direction * math.sqrt(2 * self.kl_max_delta / curvature)
+        return self._line_search(batch, weights, step, before) or unmoved
 
     @torch.no_grad()
-    def _line_search(self, batch: Batch, weights: list[Any], step: Tensor, before: float) -> float:
+    def _line_search(
+        self, batch: Batch, weights: Sequence[Tensor], step: Tensor, before: float
+    ) -> dict[str, float] | None:
         """Halve the step until it lowers the loss within the KL limit. If none does, take none."""
         start = torch.cat([weight.flatten() for weight in weights])
         for halvings in range(self.line_search_backtracks):
             _assign(weights, start + step * 0.5**halvings)
             log_prob, entropy = self._score(batch)
+            loss = self._policy_loss(batch, log_prob, entropy).item()
             kl = sampled_kl(log_prob, batch.old_log_prob).item()
-            if kl <= self.kl_max_delta and self._policy_loss(batch, log_prob, entropy) < before:
-                return kl
+            if kl <= self.kl_max_delta and loss < before:
+                return {"policy_loss": loss, "kl": kl}
         _assign(weights, start)
-        return 0.0
+        return None
 
 
 def _grad(output: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:

@@ -8,10 +8,10 @@ from gymnasium import spaces
 from torch import nn
 from torch.optim import SGD
 
-from machin import DDPG, HDDPG, TD3, ConfigError, DDPGPer
+from machin import DDPG, HDDPG, TD3, ConfigError, DDPGPer, EnvRunner
 from test.frame.algorithms.test_dqn import constant
 from test.frame.algorithms.test_sac import Slope
-from test.helpers import Critic, mlp, transition
+from test.helpers import Critic, mlp, transition, warnings_in
 
 RATES = {"actor_learning_rate": 0.1, "critic_learning_rate": 0.01, "discount": 0.5}
 STATE = {"state": torch.ones(1, 1)}
@@ -134,6 +134,27 @@ def test_discrete_actions_reach_the_critic_one_hot_or_as_stored(stored, value, n
     assert agent.update()[1] == (1 + 0.5 * next_value - value) ** 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_td3_schedules_every_rate_although_its_actor_waits():
+    agent = simple(
+        TD3,
+        critic2=Slope(3.0),
+        lr_scheduler=torch.optim.lr_scheduler.ExponentialLR,
+        lr_scheduler_args=[[0.5]] * 3,
+    )
+    agent.store_transition(transition([1], 1.0, 9, [1]))
+    for _ in range(2):
+        agent.update()
+        agent.update_lr_scheduler()
+    assert [item.param_groups[0]["lr"] for item in agent.optimizers] == [0.025, 0.0025, 0.0025]
+
+
+def test_mask_that_is_not_kept_to_is_warned_of(caplog):
+    observations = spaces.Dict(state=spaces.Box(0, 1, (1,)), action_mask=spaces.MultiBinary(2))
+    simple().set_spaces(observations, spaces.Discrete(2))
+    assert warnings_in(caplog) == ["DDPG does not keep to action_mask."]
+
+
 def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="DDPG needs critic. Pass it by keyword"):
         DDPG(mlp(4, 1), Critic())
@@ -141,5 +162,7 @@ def test_mistakes_are_named():
         TD3(mlp(4, 1), critic=mlp(5, 1))
     with pytest.raises(ConfigError, match="Did you mean q_increase_rate"):
         simple(HDDPG, q_increase=2)
+    with pytest.raises(ConfigError, match="whose rows do not fit Box"):
+        EnvRunner(DDPG(mlp(3, 2), critic=Critic(3)), "Pendulum-v1", progress=False).fit(1)
     with pytest.raises(ConfigError, match="returns probabilities"):
         DDPG(constant(-1.0, 2.0), critic=Slope(1.0)).act_discrete(STATE)

@@ -105,12 +105,25 @@ def test_bad_file_is_named(tmp_path):
     messages = {"absent": "cannot be read", "text": "no file of demonstrations"}
     for name, message in (messages | {"other": "needs rows", "pickled": "allow_pickle"}).items():
         with pytest.raises(ConfigError, match=message):
-            simple(demonstrations=tmp_path / f"{name}.npz")
+            simple(demonstrations=tmp_path / f"{name}.npz").update()
 
 
 def test_keyword_of_the_inner_algorithm_is_refused():
     with pytest.raises(ConfigError, match="discount: give it to constrained_policy_optimization"):
         simple(discount=0.5)
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"),
+    [
+        ("TRPO", "is a mapping with frame"),
+        ({"frame": "DQN"}, "DQN is not a subclass of A2C"),
+        ({"frame_config": {"epoch": 1}}, "optimization.frame_config.epoch: unknown key"),
+    ],
+)
+def test_bad_inner_config_is_named(inner, message):
+    with pytest.raises(ConfigError, match=message):
+        GAIL.generate_config({"frame_config": {"constrained_policy_optimization": inner}})
 
 
 def test_resume_into_another_inner_algorithm_changes_nothing(tmp_path):

@@ -48,6 +48,8 @@ def test_mistakes_are_named(tmp_path, caplog):
         RAINBOW(nn.Linear(1, 2), criterion=nn.MSELoss())
     with pytest.raises(ConfigError, match=r"shape \[1, actions, atoms\]"):
         RAINBOW(nn.Linear(1, 2)).predict([0.0])
+    with pytest.raises(ConfigError, match="End it with a softmax"):
+        RAINBOW(Lookup([-1, 0, 2], [0, 0, 1])).predict([2.0])
     RAINBOW(nn.Linear(1, 2), value_min=0).save(tmp_path)
     RAINBOW(nn.Linear(1, 2)).load(tmp_path)
     assert "trained on returns in [0.0, 10.0]" in warnings_in(caplog)[0]

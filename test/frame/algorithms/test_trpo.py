@@ -47,6 +47,8 @@ def test_step_is_the_natural_gradient_scaled_to_the_limit():
     # Logits of (d, -d) have a KL of log cosh d from a fair coin, which is d²/2 to second order.
     agent, d = coin_after([1, 0], kl_max_delta=0.02), math.sqrt(2 * 0.02)
     assert agent.actor.logits.tolist() == pytest.approx([d, -d])
+    # The advantages are ±1/√2 once normalised, and the ratios 1 ± tanh d.
+    assert agent.losses["policy_loss"] == pytest.approx(-math.tanh(d) / math.sqrt(2), rel=1e-4)
     assert agent.losses["kl"] == pytest.approx(math.log(math.cosh(d)), rel=1e-4)
 
 
