@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from machin.errors import ConfigError
-from machin.model.images import ImageEncoder, is_image
+from machin.model.images import ImageEncoder, as_floats, is_image
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -51,8 +51,11 @@ class Features:
                 counts = part.n if isinstance(part, spaces.Discrete) else part.nvec
                 pairs = zip(np.ravel(part.start).tolist(), np.ravel(counts).tolist(), strict=True)
                 self._categories[key] = tuple(pairs)
+        self._one_array = list(self._categories.values()) == [()]
 
     def __call__(self, state: Tensor | None, others: dict[str, Tensor]) -> Tensor:
+        if self._one_array and state is not None and not others:  # the usual case
+            return as_floats(state.flatten(1))
         given, columns = _entries(self._categories, state, others), []
         for key, categories in self._categories.items():
             value = given[key].flatten(1)
@@ -60,7 +63,7 @@ class Features:
                 indices = torch.arange(start, start + count, device=value.device)
                 columns.append((value[:, i : i + 1] == indices).float())
             if not categories:
-                columns.append(value / 255 if value.dtype == torch.uint8 else value.float())
+                columns.append(as_floats(value))
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
 

@@ -14,6 +14,11 @@ _LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 _SMALL = ((16, 3, 1, 1), (32, 3, 2, 1))
 
 
+def as_floats(value: Tensor) -> Tensor:
+    """Bytes are scaled to 1."""
+    return value / 255 if value.dtype == torch.uint8 else value.float()
+
+
 def _channels_last(shape: tuple[int, ...]) -> bool:
     """Two equal sides are height and width. Failing that, the channels are the shorter end."""
     if len(shape) == 2 or shape[-2] == shape[-1]:
@@ -50,4 +55,4 @@ class ImageEncoder(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         image = image.movedim(-1, -3) if self._channels_last else image
         image = image.reshape(len(image), -1, *self._sides)
-        return self.layers(image / 255 if image.dtype == torch.uint8 else image.float()).flatten(1)
+        return self.layers(as_floats(image)).flatten(1)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import fmean
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from machin.log import logger
 # Compiling pays for itself after about this many calls of train_step.
 _AUTO_COMPILE_STEPS = 15_000
 _TYPES = {"reward": np.float32, "terminal": np.bool_, "truncated": np.bool_, "env": np.int64}
+_shape_and_dtype = attrgetter("shape", "dtype")
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Collection:
         self.agent, self.envs, self.plan = agent, envs, plan
         self._all = list(range(envs.count))
         self._form: object = None  # of the tensors that were last stored the long way
+        self._keys: dict[Key, None] = {}  # their columns
         self._returns = [0.0] * envs.count  # of the episodes in progress
         self._lengths = [0] * envs.count
         self._beginning = list(range(envs.count))
@@ -148,24 +151,21 @@ class Collection:
         return state.crossed(plan.log_every) or state.crossed(plan.eval_every)
 
     def _store(self, observed: dict[str, Tensor], outputs: dict[str, Tensor], step: Step) -> None:
-        agent = self.agent
-        scalars = {"reward": step.reward, "terminal": step.terminal, "truncated": step.truncated}
-        tensors = (*outputs.values(), *observed.values(), *step.next_state.values())
-        form = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        if step.real is None and form == self._form:
-            flat: dict[Key, Any] = {("env",): self._all}
-            for name, value in (*scalars.items(), *outputs.items()):
-                flat[name,] = value
-            for key, value in observed.items():
-                flat["state", key], flat["next_state", key] = value, step.next_state[key]
-            if agent.replay_buffer._store_like_the_last(flat, len(self._all)):
-                return
-        batch = Batch(outputs, state=observed, next_state=step.next_state)
-        for name, values in (*scalars.items(), ("env", self._all)):
-            batch[name] = torch.from_numpy(np.array(values, _TYPES[name])[:, None])
+        agent, next_state = self.agent, step.next_state
+        scalars = step.reward, step.terminal, step.truncated, self._all
+        tensors = (*outputs.values(), *observed.values(), *next_state.values())
+        form = (*outputs, *observed, *next_state, *map(_shape_and_dtype, tensors))
+        alike = step.real is None and form == self._form
+        if alike and agent.replay_buffer._store_like_the_last(self._keys, tensors, scalars):
+            return
+        batch = Batch(outputs, state=observed, next_state=next_state)
+        for (name, dtype), values in zip(_TYPES.items(), scalars, strict=True):
+            batch[name] = torch.from_numpy(np.array(values, dtype)[:, None])
         agent.store_batch(batch if step.real is None else batch.map(lambda field: field[step.real]))
         if agent._stores_as_given() and all(t.is_cpu and not t.requires_grad for t in tensors):
-            self._form = form
+            states = [(name, key) for name in ("state", "next_state") for key in batch[name]]
+            self._keys = dict.fromkeys([*zip(outputs), *states, *zip(_TYPES)])
+            self._form = form if len(self._keys) == len(tensors) + len(scalars) else None
 
     def _count(self, state: State, step: Step, env: int) -> None:
         self._returns[env] += step.reward[env]

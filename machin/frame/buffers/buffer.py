@@ -1,6 +1,6 @@
 """A ring buffer with one preallocated tensor per field."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -166,20 +166,23 @@ class Buffer:
         envs = self._columns["env",][self.all_rows(), 0] if self._stored else torch.empty(0)
         self._links.rebuild(envs, self.dropped)
 
-    def _store_like_the_last(self, flat: dict[Key, Any], count: int) -> bool:
-        """A runner's short cut for rows of a form already stored, with lists for scalars.
+    def _store_like_the_last(
+        self, keys: dict[Key, None], tensors: Iterable[Tensor], scalars: Sequence[list[Any]]
+    ) -> bool:
+        """A runner's short cut for rows of a form already stored. False if the long way is needed.
 
-        NumPy copies a few numbers at a fifth of torch's cost. False if the long way is needed.
+        `keys` are those of the tensors, and then of the lists. NumPy copies a few numbers at a
+        fifth of torch's cost.
         """
-        arrays, start = self._arrays, self._stored % self.buffer_size
+        start, count = self._stored % self.buffer_size, len(scalars[0])
         rows = slice(start, start + count)
-        if rows.stop > self.buffer_size or flat.keys() != arrays.keys():
+        if rows.stop > self.buffer_size or keys.keys() != self._arrays.keys():
             return False
-        for key, value in flat.items():
-            if type(value) is list:
-                arrays[key][rows, 0] = value
-            else:
-                arrays[key][rows] = value.numpy()
+        arrays = map(self._arrays.__getitem__, keys)
+        for tensor, array in zip(tensors, arrays, strict=False):
+            array[rows] = tensor.numpy()
+        for values, array in zip(scalars, arrays, strict=True):
+            array[rows, 0] = values
         self._advance(count)
         return True
 
