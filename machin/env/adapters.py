@@ -66,17 +66,21 @@ class OldGym(_Adapter):
         super().__init__(inner)
         self.observation_space = _converted(inner.observation_space)
         self.action_space = _converted(inner.action_space)
-        takes = inspect.signature(inner.unwrapped.reset).parameters.values()
-        self._reset_takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in takes)
+        takes = inspect.signature(inner.unwrapped.reset).parameters
+        self._seed_method = "seed" not in takes and hasattr(inner.unwrapped, "seed")
+        takes_any = any(item.kind is item.VAR_KEYWORD for item in takes.values())
+        self._seed_keyword = "seed" in takes or (takes_any and not self._seed_method)
         while inner is not None:
             if "checked_step" in vars(inner):  # gym's checker fails on NumPy 2
                 inner.checked_step = inner.checked_reset = True
             inner = vars(inner).get("env")
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        given = {"seed": self._episode_seed(seed)} | ({"options": options} if options else {})
-        if not self._reset_takes_seed:
-            getattr(self.inner, "seed", int)(given.pop("seed"))
+        seed, given = self._episode_seed(seed), {"options": options} if options else {}
+        if self._seed_method:
+            self.inner.seed(seed)
+        elif self._seed_keyword:
+            given["seed"] = seed
         result = self.inner.reset(**given)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         return result if has_info else (result, {})
@@ -147,7 +151,8 @@ class Team(_Adapter):
         rewards = np.array([result[1].get(name, 0.0) for name in self._names], np.float32)
         terminals = np.array([result[2].get(name, True) for name in self._names], bool)
         self.outcome = {"rewards": rewards, "terminals": terminals}
-        over, terminal = not self.inner.agents, bool(terminals.all())
+        over = all(result[2].get(name) or result[3].get(name) for name in self.inner.agents)
+        terminal = bool(terminals.all())
         ending = over and terminal, over and not terminal
         return self._observe(result[0]), float(rewards.mean()), *ending, {}
 

@@ -23,8 +23,11 @@ class _Worker(Resumable):
     """A vector environment can give its members different values only by setting an attribute."""
 
     def __init__(self, make: Make, parent: int) -> None:
-        if os.getpid() != parent:  # after Ctrl-C, the parent still needs each state for its save
+        if os.getpid() != parent:
+            # After a signal to the whole job, the parent still needs each state for its save.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+            if hasattr(os, "setpgrp"):
+                os.setpgrp()
         super().__init__(make())
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:

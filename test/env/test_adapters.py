@@ -156,13 +156,13 @@ def test_missing_package_gives_the_install_command(monkeypatch):
 
 
 class Process(Counting):
-    """Observes its process and a global random number, and interrupts itself."""
+    """Observes its process group and a global random number, and interrupts itself."""
 
     observation_space = spaces.Box(0, np.inf, (2,))
 
     def reset(self, **options):
         super().reset(**options)
-        return np.float32([os.getpid(), np.random.rand()]), {}
+        return np.float32([os.getpgrp(), np.random.rand()]), {}
 
     def step(self, action):
         signal.raise_signal(signal.SIGINT)
@@ -174,7 +174,7 @@ def test_subprocesses_are_separate_outlive_an_interrupt_and_end_with_the_runner(
     with EnvRunner(agent, Process, num_envs=2, subprocess=True, progress=False) as runner:
         runner.fit(2)
     pids, numbers = agent.replay_buffer.gather(torch.arange(2)).state["state"].T.tolist()
-    assert len({os.getpid(), *pids}) == 3
+    assert len({os.getpgrp(), *pids}) == 3
     assert numbers[0] != numbers[1]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pids[0]), 0)
