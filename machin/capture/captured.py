@@ -1,6 +1,7 @@
 """A function that runs as a compiled graph whenever one is valid, and eagerly otherwise."""
 
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from machin.log import logger
 _MAX_SIGNATURES = 8
 _GRAPHS_PER_SIGNATURE = 4  # so that switching between train() and eval() traces nothing
 _FREE_RETRACES, _CALLS_PER_RETRACE = 12, 5_000
+_form_of, _autocasting = attrgetter("shape", "dtype", "device"), torch.is_autocast_enabled
 
 
 class _Graph:
@@ -53,10 +55,8 @@ class Captured:
     def __call__(self, owner: object, tensors: Mapping[str, Tensor], *static: Any) -> Any:
         if self.fallback is None:
             self._calls += 1
-            shapes = [(name, t.shape, t.dtype, t.device) for name, t in tensors.items()]
-            graphs = self._graphs.setdefault(
-                (*shapes, static, torch.is_autocast_enabled("cpu")), []
-            )
+            signature = *tensors, *map(_form_of, tensors.values()), static, _autocasting("cpu")
+            graphs = self._graphs.setdefault(signature, [])
             arguments = list(map(Tensor.contiguous, tensors.values()))
             for graph in graphs:
                 if graph.guard.change() is None:

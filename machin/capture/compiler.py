@@ -8,6 +8,7 @@ import getpass
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import sys
 import tempfile
@@ -31,6 +32,7 @@ _OPTIONS = {"fallback_random": True}
 # The guard checks sizes, and the library itself is what is cached.
 _LIBRARY_OPTIONS = _OPTIONS | {"cpp_wrapper": True, "size_asserts": False, "fx_graph_cache": False}
 _INCLUDE = "#include <torch/csrc/inductor/cpp_wrapper/cpu.h>\n"
+_OUTPUT = re.compile(r"(output_handles\[\d+\] = )(.+);")
 # The largest product (rows x columns x depth) for matmul.h, which uses one thread.
 _ALONE, _BESIDE_THREADS = 256**3, 64**3
 
@@ -49,8 +51,19 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Compiled:
 
 def _prelude() -> str:
     limit = _ALONE if torch.get_num_threads() == 1 else _BESIDE_THREADS
-    kernel = Path(__file__).with_name("matmul.h").read_text()
-    return f"#define MACHIN_MAX_PRODUCT {limit}\n{kernel}"
+    return f"#define MACHIN_MAX_PRODUCT {limit}\n{_header('matmul.h')}"
+
+
+def _header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
+
+
+def _with_headers(code: str) -> str:
+    """Temporaries are kept only where every output is seen to leave, or they would be reused."""
+    marked, outputs = _OUTPUT.subn(r"\1machin::escapes(\2);", code)
+    if _INCLUDE in code and 0 < outputs == len(re.findall(r"output_handles\[", code)):
+        return marked.replace(_INCLUDE, _INCLUDE + _prelude() + _header("scratch.h"), 1)
+    return code.replace(_INCLUDE, _INCLUDE + _prelude(), 1)
 
 
 def _processor() -> str:
@@ -77,7 +90,7 @@ def _key(graph: GraphModule, inputs: Sequence[Tensor]) -> str:
     ]
     settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     build = torch.__version__, torch.version.git_version, sys.version, _processor()
-    ours = Path(__file__).read_text(), _prelude()
+    ours = Path(__file__).read_text(), _prelude(), _header("scratch.h")
     return xxhash.xxh3_128_hexdigest(repr((graph.code, layout, settings, build, ours)).encode())
 
 
@@ -135,8 +148,7 @@ def _compile(graph: GraphModule, inputs: list[Any], path: Path) -> Compiled:
     build, entries, self_contained = CppWrapperCodeCache.load_pybinding, [], []
 
     def build_with_kernel(*args: Any, main_code: str, **kwargs: Any) -> Any:
-        main_code = main_code.replace(_INCLUDE, _INCLUDE + _prelude(), 1)
-        entries.append(build(*args, main_code=main_code, **kwargs))
+        entries.append(build(*args, main_code=_with_headers(main_code), **kwargs))
         return entries[-1]
 
     def inner(lowered: GraphModule, lowered_inputs: list[Any], **kwargs: Any) -> Any:

@@ -98,7 +98,7 @@ def _host_generators() -> str:
 def _flatten(result: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     if isinstance(result, dict):
         keys = list(result)
-        return list(result.values()), lambda flat: dict(zip(keys, flat, strict=True))
+        return list(result.values()), lambda flat: dict(zip(keys, flat))  # noqa: B905  # the keyword costs microseconds
     if type(result) is tuple:
         return list(result), tuple
     return [result], lambda flat: flat[0]

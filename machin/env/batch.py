@@ -80,8 +80,8 @@ class EnvList(Environments):
 
     def step(self, actions: Any) -> Step:
         reward, terminal, truncated = [], [], []
-        for env, action in zip(self.envs, actions, strict=True):
-            result = env.step(action)
+        for i, env in enumerate(self.envs):
+            result = env.step(actions[i])
             reward.append(float(result[1]))
             terminal.append(bool(result[2]))
             truncated.append(bool(result[3]))

@@ -1,6 +1,7 @@
 """Snapshots of environments, by their own `state_dict` or by replaying the current episode."""
 
 import copy
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
@@ -14,6 +15,7 @@ from machin import rng
 from machin.log import logger
 
 _NUMERIC = (np.ndarray, float, np.generic, int)
+_DOUBLE = struct.Struct("d")
 _PLAIN = (
     gymnasium.Wrapper,
     gymnasium.ObservationWrapper,
@@ -51,7 +53,9 @@ def _needs_replay(layer: Any) -> bool:
 def fingerprint(previous: int, *values: Any) -> int:
     """A running digest of observations and rewards."""
     for value in values:
-        if isinstance(value, _NUMERIC):
+        if type(value) is float:  # the same bytes, at a fraction of NumPy's cost
+            previous = xxhash.xxh3_64_intdigest(_DOUBLE.pack(value), previous)
+        elif isinstance(value, _NUMERIC):
             previous = xxhash.xxh3_64_intdigest(np.asarray(value).tobytes(), previous)
         elif isinstance(value, Mapping | tuple | list):
             previous = fingerprint(

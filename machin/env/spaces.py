@@ -12,11 +12,13 @@ from torch import Tensor
 from machin.env import actions, teams
 from machin.errors import ConfigError
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 def _column(values: Any) -> Tensor:
     """Always a copy, because an environment may reuse its array. Floats become float32."""
     array = np.array(values)
-    if array.dtype.kind == "f" and array.dtype != np.float32:
+    if array.dtype is not _FLOAT32 and array.dtype.kind == "f":
         array = array.astype(np.float32)
     return torch.from_numpy(array[:, None] if array.ndim == 1 else array)
 

@@ -24,7 +24,7 @@ from machin.log import logger
 # Compiling pays for itself after about this many calls of train_step.
 _AUTO_COMPILE_STEPS = 15_000
 _TYPES = {"reward": np.float32, "terminal": np.bool_, "truncated": np.bool_, "env": np.int64}
-_shape_and_dtype = attrgetter("shape", "dtype")
+_form_of = attrgetter("shape", "dtype")
 
 
 @dataclass
@@ -47,8 +47,10 @@ class Collection:
     def __init__(self, agent: Algorithm, envs: Environments, plan: Plan) -> None:
         self.agent, self.envs, self.plan = agent, envs, plan
         self._all = list(range(envs.count))
-        self._form: object = None  # of the tensors that were last stored the long way
-        self._keys: dict[Key, None] = {}  # their columns
+        # Of the tensors that were last stored the long way.
+        self._names: object = None
+        self._form: object = None
+        self._keys: list[Key] = []
         self._returns = [0.0] * envs.count  # of the episodes in progress
         self._lengths = [0] * envs.count
         self._beginning = list(range(envs.count))
@@ -146,26 +148,32 @@ class Collection:
             self._count(state, step, env)
         waited = max(state.previous_step, plan.warmup_steps - 1)
         rounds = state.step // plan.update_every - waited // plan.update_every
-        for _ in range(plan.updates * (min(rounds, 1) if agent.on_policy else rounds)):
-            self._update(state)
+        if rounds > 0:
+            for _ in range(plan.updates * (1 if agent.on_policy else rounds)):
+                self._update(state)
         return state.crossed(plan.log_every) or state.crossed(plan.eval_every)
 
     def _store(self, observed: dict[str, Tensor], outputs: dict[str, Tensor], step: Step) -> None:
-        agent, next_state = self.agent, step.next_state
-        scalars = step.reward, step.terminal, step.truncated, self._all
-        tensors = (*outputs.values(), *observed.values(), *next_state.values())
-        form = (*outputs, *observed, *next_state, *map(_shape_and_dtype, tensors))
-        alike = step.real is None and form == self._form
-        if alike and agent.replay_buffer._store_like_the_last(self._keys, tensors, scalars):
-            return
-        batch = Batch(outputs, state=observed, next_state=next_state)
-        for (name, dtype), values in zip(_TYPES.items(), scalars, strict=True):
-            batch[name] = torch.from_numpy(np.array(values, dtype)[:, None])
+        agent = self.agent
+        tensors = (*outputs.values(), *observed.values(), *step.next_state.values())
+        names = (*outputs, *observed, *step.next_state)
+        scalars = step.reward, step.terminal, step.truncated
+        if step.real is None and names == self._names:
+            arrays = list(map(Tensor.numpy, tensors))
+            same = list(map(_form_of, arrays)) == self._form
+            if same and agent.replay_buffer._store_like_the_last(self._keys, arrays, scalars):
+                return
+        batch = Batch(outputs, state=observed, next_state=step.next_state)
+        for (name, kind), values in zip(_TYPES.items(), (*scalars, self._all), strict=True):
+            batch[name] = torch.from_numpy(np.array(values, kind)[:, None])
         agent.store_batch(batch if step.real is None else batch.map(lambda field: field[step.real]))
-        if agent._stores_as_given() and all(t.is_cpu and not t.requires_grad for t in tensors):
-            states = [(name, key) for name in ("state", "next_state") for key in batch[name]]
-            self._keys = dict.fromkeys([*zip(outputs), *states, *zip(_TYPES)])
-            self._form = form if len(self._keys) == len(tensors) + len(scalars) else None
+        viewable = agent.replay_buffer._arrays and all(
+            t.is_cpu and not t.requires_grad for t in tensors
+        )
+        if viewable and agent._stores_as_given():
+            self._names, self._form = names, [_form_of(tensor.numpy()) for tensor in tensors]
+            self._keys = [(name,) for name in outputs] + [("state", key) for key in observed]
+            self._keys += [("next_state", key) for key in step.next_state]
 
     def _count(self, state: State, step: Step, env: int) -> None:
         self._returns[env] += step.reward[env]

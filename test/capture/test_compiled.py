@@ -93,6 +93,9 @@ def test_matrix_kernel_matches_double_precision_for_every_layout():
             inputs[f"a{i}"] = (inputs[f"a{i}"] - 0.5).relu().index_fill(0, torch.tensor(7), 0)
     captured = Captured(Products.run, "products", [])
     results = captured(Products(), inputs)
+    for _ in range(2):  # a later call must not write into what an earlier one returned
+        doubled = captured(Products(), inputs | {"a0": 2 * inputs["a0"]})
+    torch.testing.assert_close(doubled[0], 2 * results[0])
     expected = Products().run({name: tensor.double() for name, tensor in inputs.items()})
     assert captured.fallback is None
     torch.testing.assert_close(results, expected, atol=2e-5, rtol=1e-5, check_dtype=False)

@@ -1,6 +1,6 @@
 """A ring buffer with one preallocated tensor per field."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from machin.frame.buffers.links import Links, NextImages
 from machin.frame.devices import parse_device
 
 Key = tuple[str, ...]  # ("reward",), or ("state", "image") for an entry of a dict
+_SCALARS = ("reward", "terminal", "truncated", "env")
 
 
 def _flatten(batch: Batch) -> dict[Key, Tensor]:
@@ -56,6 +57,7 @@ class Buffer:
         self.buffer_device = parse_device(buffer_device)
         self._columns: dict[Key, Tensor] = {}
         self._arrays: dict[Key, Any] = {}  # the columns' memory
+        self._scalars: list[Any] = []
         self._notes: dict[Key, Tensor] = {}
         self._stored = 0  # since the last clear, overwritten ones included
         self._links: Links | None = None  # kept up only where something needs them
@@ -166,23 +168,24 @@ class Buffer:
         envs = self._columns["env",][self.all_rows(), 0] if self._stored else torch.empty(0)
         self._links.rebuild(envs, self.dropped)
 
-    def _store_like_the_last(
-        self, keys: dict[Key, None], tensors: Iterable[Tensor], scalars: Sequence[list[Any]]
-    ) -> bool:
+    def _store_like_the_last(self, keys: list[Key], values: list[Any], scalars: Any) -> bool:
         """A runner's short cut for rows of a form already stored. False if the long way is needed.
 
-        `keys` are those of the tensors, and then of the lists. NumPy copies a few numbers at a
-        fifth of torch's cost.
+        `values` are the arrays of the fields `keys`, and `scalars` the lists of reward, terminal
+        and truncated. For a few numbers NumPy costs a fifth of torch, and a memoryview less again.
         """
-        start, count = self._stored % self.buffer_size, len(scalars[0])
-        rows = slice(start, start + count)
-        if rows.stop > self.buffer_size or keys.keys() != self._arrays.keys():
+        arrays, (rewards, terminals, cuts) = self._arrays, scalars
+        start, count = self._stored % self.buffer_size, len(rewards)
+        if start + count > self.buffer_size or len(keys) + len(_SCALARS) != len(arrays):
             return False
-        arrays = map(self._arrays.__getitem__, keys)
-        for tensor, array in zip(tensors, arrays, strict=False):
-            array[rows] = tensor.numpy()
-        for values, array in zip(scalars, arrays, strict=True):
-            array[rows, 0] = values
+        rows = slice(start, start + count)
+        for i, key in enumerate(keys):
+            arrays[key][rows] = values[i]
+        reward, terminal, truncated, env = self._scalars
+        for i in range(count):
+            row = start + i
+            reward[row], terminal[row], truncated[row] = rewards[i], terminals[i], cuts[i]
+            env[row] = i
         self._advance(count)
         return True
 
@@ -191,6 +194,8 @@ class Buffer:
             self._arrays = {key: column.numpy() for key, column in self._columns.items()}
         except TypeError:  # a device or a dtype that NumPy lacks
             self._arrays = {}
+        views = (self._arrays[name,].reshape(-1) for name in _SCALARS if (name,) in self._arrays)
+        self._scalars = list(map(memoryview, views))
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self.buffer_size, *like.shape[1:])
@@ -322,7 +327,7 @@ class Buffer:
                 key: (c.cpu().flatten().view(torch.uint8).numpy(), c.dtype, c.shape)
                 for key, c in state[name].items()
             }
-        emptied: dict[str, Any] = {"_columns": {}, "_arrays": {}, "_notes": {}}
+        emptied: dict[str, Any] = {"_columns": {}, "_arrays": {}, "_scalars": [], "_notes": {}}
         emptied |= {"_links": None, "_images": None}
         return vars(self) | emptied | {"_pickled": state, "_linked": self._links is not None}
 
