@@ -30,6 +30,8 @@ def _assemble(
 
     base: Any = {} if file is None else load_config_file(file)
     flags: dict[str, Any] = {"train": {k: v for k, v in train.items() if v is not None}}
+    if "data" in base and flags["train"].keys() & {"steps", "epochs"}:  # it replaces either limit
+        flags["train"] = {"steps": None, "epochs": None} | flags["train"]
     if algo is not None:
         flags["frame"] = algo
     if env is not None:

@@ -94,7 +94,7 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
                 old.get(key, _ABSENT), new.get(key, _ABSENT), f"{path}.{key}" if path else key
             )
         ]
-    if old == new:
+    if old == new or repr(old) == repr(new):  # the second is for NaN
         return []
     before, after = ("(absent)" if side is _ABSENT else repr(side) for side in (old, new))
     return [f"{path}: {before} -> {after}"]

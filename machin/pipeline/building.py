@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from machin.config.mapping import plain
 from machin.config.references import construct
 from machin.errors import ConfigError
@@ -26,4 +28,6 @@ def require_reference(table: Any, name: str) -> None:
 
 def build(table: Profile, *args: Any) -> Any:
     require_reference(table, table._path.rstrip("."))
+    if isinstance(table.reference, nn.Module) and not table.get("kwargs"):
+        return table.reference  # a call has made it already
     return construct(table.reference, args, plain(table.get("kwargs", {})), f"{table._path}kwargs")

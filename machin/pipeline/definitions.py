@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from machin.errors import ConfigError, suggest
+from machin.errors import ConfigError, nearest, suggest
 from machin.pipeline.task import Definition
 from machin.pipeline.values import Pending
 
@@ -53,11 +53,12 @@ def check_types(
 
 
 def undeclared(
-    table: Mapping[str, Any], definitions: Sequence[Definition], path: str = ""
+    table: Mapping[str, Any], definitions: Sequence[Definition], closed: bool, path: str = ""
 ) -> Iterator[str]:
+    """Unless `closed`, a task may read more than it declares, so only likely typos are named."""
     by_name = {item.name: item for item in definitions}
-    for key, value in table.items():
-        if key not in by_name:
-            yield f"{path}{key}: the task does not read this key.{suggest(key, by_name)}"
-        elif by_name[key].children and not by_name[key].open and isinstance(value, Mapping):
-            yield from undeclared(value, by_name[key].children, f"{path}{key}.")
+    for key, value in table.items() if definitions else ():
+        if key not in by_name and (closed or nearest(key, by_name, 0.85)):
+            yield f"{path}{key}: the task does not declare this key.{suggest(key, by_name)}"
+        elif key in by_name and not by_name[key].open and isinstance(value, Mapping):
+            yield from undeclared(value, by_name[key].children, closed, f"{path}{key}.")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,7 @@ from machin.pipeline.plan import Plan, Step, read_plan
 from machin.pipeline.profile import Profile
 from machin.pipeline.storage import Storage, View
 from machin.pipeline.task import Return
+from machin.pipeline.training import TrainTask
 from machin.pipeline.values import Scope
 
 __all__ = ["launch"]
@@ -63,21 +65,21 @@ def launch(
         if check:
             return shared
         _set_up_logging(plan.log, level, stack)
-        if directory is not None:
-            save_config(_described(plan.steps), directory / _RECORD)
         saves = Path(plan.storage_path or (directory or Path("runs", path.stem)) / "storage")
         for step in plan.steps:
             logger.info("running %s.", step.name)
-            step.task.out = directory and directory / step.name
+            step.task.out = own = directory and directory / step.name
+            if own is not None and isinstance(step.task, TrainTask):
+                save_config(_leading_to(step, plan), own / _RECORD)
             # So that a launch after a kill builds the same data, whatever is skipped before it.
             rng.seed(plan.seed)
-            with _blaming(step):
-                if Return.EXIT in _run(step, shared, saves):
+            with _blaming(step), _task_logger(step) as own_logger:
+                if Return.EXIT in _run(step, shared, saves, own_logger):
                     break
     return shared
 
 
-def _run(step: Step, shared: Storage, saves: Path) -> Return:
+def _run(step: Step, shared: Storage, saves: Path, own_logger: logging.Logger) -> Return:
     profile = Profile(step.resolved(step.scope))
     if isinstance(step.task, SetEnvironmentTask):
         step.scope.secrets.update(map(str, profile.values()))
@@ -85,7 +87,7 @@ def _run(step: Step, shared: Storage, saves: Path) -> Return:
     for attempt in range(step.task.retries + 1):
         if attempt:
             logger.info("running %s again, %d of %d.", step.name, attempt, step.task.retries)
-        result = step.task.invoke(profile, view, logger.getChild(f"pipeline.{step.name}"))
+        result = step.task.invoke(profile, view, own_logger)
         if result is not None and (type(result) not in (int, Return) or not 0 <= result < 32):
             raise ConfigError(f"invoke: it must return a Return or None, not {result!r:.40}.")
         flags = Return(result or 0)
@@ -120,8 +122,23 @@ def _blaming(step: Step) -> Iterator[None]:
 def _hidden(text: str, secrets: set[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+            forms = "|".join(map(re.escape, (secret, repr(secret)[1:-1])))
+            text = re.sub(rf"(?<![^\W_])({forms})(?![^\W_])", "***", text)
     return text
+
+
+@contextmanager
+def _task_logger(step: Step) -> Iterator[logging.Logger]:
+    def hide(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _hidden(record.getMessage(), step.scope.secrets), None
+        return True
+
+    child = logger.getChild(f"pipeline.{step.name}")
+    child.addFilter(hide)
+    try:
+        yield child
+    finally:
+        child.removeFilter(hide)
 
 
 @contextmanager
@@ -160,25 +177,28 @@ def _set_up_logging(settings: Mapping[str, Any], level: int | None, stack: ExitS
         stack.callback(logger.removeHandler, handler)
 
 
-def _described(steps: list[Step]) -> dict[str, Any]:
-    """The tables as written, so that no value of the environment reaches the disk."""
-    return {
-        step.name: writable(
-            {k: v for k, v in step.table.items() if k != "max_epochs"}, describe=True
-        )
-        for step in steps
+def _leading_to(last: Step, plan: Plan) -> dict[str, Any]:
+    """The tasks up to this one as they are written, so no value of the environment is saved."""
+    tasks = {
+        step.name: {"reference": step.reference}
+        | {key: value for key, value in step.table.items() if key != "max_epochs"}
+        for step in plan.steps[: plan.steps.index(last) + 1]
         if not isinstance(step.task, SetEnvironmentTask)
     }
+    return writable(
+        {"__setting__": {"seed": plan.seed, "order": list(tasks)}, **tasks}, describe=True
+    )
 
 
 def _require_same(directory: Path, plan: Plan) -> None:
-    """Training that has begun goes on only with the tables that led to it."""
-    begun = [i for i, step in enumerate(plan.steps) if has_versions(directory / step.name)]
-    if not begun or not (directory / _RECORD).exists():
-        return
-    new, saved = _described(plan.steps[: begun[-1] + 1]), load_config_file(directory / _RECORD)
-    if lines := differences({k: saved[k] for k in new if k in saved}, new):
-        raise ConfigError(
-            f"{directory} was trained with another pipeline:\n  " + "\n  ".join(lines) + "\n"
-            "Use another --out, or leave these as they were."
-        )
+    """Training that has begun goes on only after the tasks that led to it."""
+    for step in plan.steps:
+        record = directory / step.name / _RECORD
+        if has_versions(record.parent) and record.exists():
+            lines = differences(load_config_file(record), _leading_to(step, plan))
+            if lines:
+                raise ConfigError(
+                    f"{record.parent} was trained with another pipeline:\n  "
+                    + "\n  ".join(lines)
+                    + "\nUse another --out, or leave these as they were."
+                )

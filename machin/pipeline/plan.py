@@ -10,7 +10,7 @@ from typing import Any
 from machin.arguments import Seed, refuse_unknown, validate
 from machin.config import load_config_file
 from machin.config.references import construct
-from machin.errors import ConfigError, suggest
+from machin.errors import ConfigError, nearest, suggest
 from machin.log import logger
 from machin.pipeline import definitions, values
 from machin.pipeline.environment import SetEnvironmentTask
@@ -25,7 +25,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     name: str  # unique, and fit to be a directory's
     where: str  # the file and the task, for messages
@@ -88,9 +88,8 @@ def read_plan(file: Path, scope: Scope) -> Plan:
             step.task._check(profile)
             _follow_keys(step, holders)
         shipped = type(step.task).__module__.startswith("machin.")
-        if shipped and step.task.define():
-            for message in definitions.undeclared(profile, step.task.define()):
-                logger.warning("%s, %s", where, message)
+        for message in definitions.undeclared(profile, step.task.define(), shipped):
+            logger.warning("%s, %s", where, message)
         if promised is not None:  # a task of the user's own may set any variable
             sets = step.table if isinstance(step.task, SetEnvironmentTask) else ()
             promised = promised.union(sets) if shipped else None
@@ -157,7 +156,8 @@ def _profile(
             scope, document = scope.enter(entry["path"])
             entry = next((e for e in _entries(document) if e.get("profile") == name), {})
             entry = _checked(entry, _ENTRY, "")
-        if not (entry or name in document or "__meta__" in document):
+        tables = [key for key, value in document.items() if isinstance(value, dict)]
+        if not (entry or "__meta__" in document or nearest(name, tables, 0.7)):
             return scope, {k: v for k, v in document.items() if not re.fullmatch(r"__.+__", k)}
     if name and not isinstance(document.get(name), dict):
         tables = [k for k, v in document.items() if isinstance(v, dict) and not k.startswith("__")]

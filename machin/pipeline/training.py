@@ -1,6 +1,7 @@
 """Tasks that train a model on the shared loaders."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +9,7 @@ from logging import Logger
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from machin import rng
 from machin.arguments import Count, Finite, Seed, validate
@@ -32,7 +33,7 @@ __all__ = ["SimpleTrainTask", "TrainTask"]
 
 _SCHEDULERS = ("lr_scheduler", "scheduler")
 _TRANSFORMS = ("train_output_transform", "evaluate_output_transform")
-_RANGES = {"seed": Seed, "max_epochs": Count, "loss_display": Finite}
+_RANGES = {"seed": Seed, "max_epochs": Count, "checkpoint_every": Count, "loss_display": Finite}
 _UNSIZED_EPOCH = 1_000  # the batches that loss_display takes a loader without a length to have
 
 
@@ -83,10 +84,17 @@ class TrainTask(Task):
         return build(profile)
 
     def create_loss_function(self, profile: Profile, shared: Storage, logger: Logger) -> Any:
-        """A class is built. A function is the loss itself, and gets `kwargs` at each call."""
-        if isinstance(getattr(profile.reference, "func", profile.reference), type):
+        """A function of outputs and targets is the loss itself, and gets `kwargs` at each call."""
+        if isinstance(getattr(profile.reference, "func", profile.reference), type | nn.Module):
             return build(profile)
-        return partial(profile.reference, **profile._table("kwargs").data)
+        loss = partial(profile.reference, **profile._table("kwargs").data)
+        try:
+            inspect.signature(loss).bind(None, None)
+        except TypeError:
+            return build(profile)
+        except ValueError:  # a built-in without a signature
+            return loss
+        return loss
 
     def create_optimizer(
         self, profile: Profile, shared: Storage, logger: Logger, model: nn.Module
@@ -192,7 +200,7 @@ class TrainTask(Task):
                 self.out / "best", None, best["step"], metrics=best, models_only=True
             )
             prune(self.out / "best", last=1)
-        shared[self.key] = copy.deepcopy(trainer.learner.model).eval()
+        shared[self.key] = _copy(trainer.learner.model).eval()
 
     def _assemble(self, profile: Profile, shared: Storage, logger: Logger) -> Runner:
         hook, device = (profile, shared, logger), parse_device(profile.device)
@@ -240,6 +248,13 @@ class TrainTask(Task):
         for name, kind in _RANGES.items():
             if name in profile and not isinstance(profile[name], Pending):
                 validate(name, profile[name], kind)
+        if isinstance(profile.get("device"), str):
+            with located("device: "):
+                parse_device(profile["device"])
+        metrics = profile.get("metrics")
+        for name, entry in metrics.items() if isinstance(metrics, Mapping) else ():
+            if isinstance(entry, str):
+                _metric(name, entry)
 
 
 class SimpleTrainTask(TrainTask):
@@ -258,6 +273,13 @@ def log_loss(state: State, share: float, logger: Logger) -> None:
 def log_epoch(state: State, logger: Logger) -> None:
     values = [f"{k} {v:.4g}" for k, v in numbers(state.metrics).items() if k != "epoch"]
     logger.info("epoch %d: %s", state.epoch + 1, ", ".join(values))
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """deepcopy refuses a computed tensor, such as the one that `weight_norm` leaves on a layer."""
+    held = [value for layer in model.modules() for value in vars(layer).values()]
+    computed = [value for value in held if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
 
 
 def _preparing(hook: Any, profile: Profile, shared: Storage, logger: Logger) -> Any:

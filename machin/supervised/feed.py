@@ -141,6 +141,9 @@ class Feed:
             self.loader.load_state_dict(state["loader"])
             if self._seen:
                 self._iterator = self._open()
+            elif getattr(self.loader, "next_iter_state", None) is not None:
+                # torchdata would use up a finished pass at the next `iter`, and draw twice there.
+                next(self.loader._get_iterator(), None)
             _set_generators(self.loader, state["now"])
         elif self._seen:
             self._iterator = self._open()

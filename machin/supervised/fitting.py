@@ -28,6 +28,7 @@ class Fitting:
 
     def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
         self._counting = False
+        self._began_with = self._optimizers()
         if saved is None:
             if self._seed is not None:
                 rng.seed(self._seed)
@@ -37,6 +38,13 @@ class Fitting:
         if saved["compile"] != self.learner.compile:
             logger.warning("the run keeps compile=%s, which it began with.", saved["compile"])
             self.learner.compile = saved["compile"]
+        if saved["optimizers"] != self._optimizers():
+            logger.warning(
+                "the run keeps the optimizer settings that it began with (%s). For others, start "
+                "a new run from its weights.",
+                "; ".join(saved["optimizers"]),
+            )
+        self._began_with = saved["optimizers"]
         self.feed.load_state_dict(saved["feed"])
         if saved["tally"] is not None:
             self._count()
@@ -44,7 +52,17 @@ class Fitting:
 
     def state_dict(self) -> dict[str, Any]:
         tally = self.tally.state_dict() if self._counting else None
-        return {"feed": self.feed.state_dict(), "tally": tally, "compile": self.learner.compile}
+        kept = {"compile": self.learner.compile, "optimizers": self._began_with}
+        return {"feed": self.feed.state_dict(), "tally": tally, **kept}
+
+    def _optimizers(self) -> list[str]:
+        """The numbers that each was built with, which neither a scheduler nor a resume changes."""
+        return [
+            ", ".join(
+                f"{k}={v}" for k, v in item.defaults.items() if type(v) in (int, float, tuple)
+            )
+            for item in self.learner.optimizers
+        ]
 
     def _count(self) -> None:
         self.tally.reset(self.learner._device)
@@ -69,9 +87,7 @@ class Fitting:
         state.loss, state.outputs = result.get("loss"), result.get("outputs")
         state.step += 1
         self.tally.add(result, targets, samples, learner._sums_losses)
-        # With loss scaling, a step that overflows is skipped.
-        checks = state.loss is not None and learner.mixed_precision != "fp16"
-        if checks and not math.isfinite(state.loss):
+        if state.loss is not None and not math.isfinite(state.loss):
             raise TrainingError(f"the loss is {float(state.loss)}.")
         self.complete = self.feed.ends()
         if self._epoch_length:
@@ -86,6 +102,6 @@ class Fitting:
         state.metrics["epoch"] = state.epoch + 1
         if self._counting:
             state.metrics.update((f"train_{k}", v) for k, v in self.tally.results().items())
-        self._counting = False
+        self._counting &= not self.complete
         for optimizer in learner.optimizers[:1]:
             state.metrics["learning_rate"] = float(optimizer.param_groups[0]["lr"])

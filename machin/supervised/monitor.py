@@ -39,13 +39,21 @@ class Monitor(Callback):
     """Of equal epochs the later is the best, as in retention. Only a better one renews patience."""
 
     def __init__(
-        self, fitting: Fitting, metric: str, mode: Mode, loss: str, patience: int | None, hold: bool
+        self,
+        fitting: Fitting,
+        metric: str,
+        mode: Mode,
+        loss: str,
+        patience: int | None,
+        every: int,
+        hold: bool,
     ) -> None:
         self.metric, self.mode = metric, mode
         self._fitting, self._loss, self._patience, self._hold = fitting, loss, patience, hold
+        self._every = 1 if metric.startswith("train_") else every
         self.best: dict[str, Any] | None = None
         self.weights: list[Any] | None = None  # of the best epoch, where no version holds them
-        self._waited = 0
+        self._record, self._waited = -math.inf, 0
         self._measured = False
 
     def _plateaus(self) -> list[tuple[ReduceLROnPlateau, str]]:
@@ -80,23 +88,27 @@ class Monitor(Callback):
                 raise ConfigError(
                     f"monitor: the epoch has no number {name}.{suggest(name, metrics)}"
                 )
+        # The end of a `fit` adds a result, which must not change how a longer run goes on.
+        regular = self._fitting.complete and (state.epoch + 1) % self._every == 0
         if self.metric in metrics:
-            self._compare(state, metrics)
+            self._compare(state, metrics, regular)
         if self._fitting.complete:
             self._fitting.learner._step_schedulers("epoch")
-            for scheduler, name in plateaus:
-                if name in metrics:
-                    scheduler.step(metrics[name])
+        for scheduler, name in plateaus:
+            if regular and name in metrics:
+                scheduler.step(metrics[name])
 
-    def _compare(self, state: State, metrics: dict[str, Any]) -> None:
+    def _compare(self, state: State, metrics: dict[str, Any], regular: bool) -> None:
         sign, learner = 1 if self.mode == "max" else -1, self._fitting.learner
         score = sign * metrics[self.metric]
-        best = -math.inf if self.best is None else sign * self.best[self.metric]
-        if score >= best:
+        if score >= (-math.inf if self.best is None else sign * self.best[self.metric]):
             self.best = {"step": state.step, **metrics}
             if self._hold:
                 self.weights = [copy.deepcopy(m.state_dict()) for m in learner.restorable_models]
-        self._waited = 0 if score > best else self._waited + 1
+        if not regular:
+            return
+        self._waited = 0 if score > self._record else self._waited + 1
+        self._record = max(self._record, score)
         if self._patience is not None and self._waited >= self._patience and not state.finishing:
             logger.info(
                 "stopping early: %s has not improved in %d checks.", self.metric, self._waited
@@ -104,8 +116,9 @@ class Monitor(Callback):
             state.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"by": [self.metric, self.mode], "best": self.best, "waited": self._waited}
+        patience = [self._record, self._waited]
+        return {"by": [self.metric, self.mode], "best": self.best, "patience": patience}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["by"] == [self.metric, self.mode]:
-            self.best, self._waited = state["best"], state["waited"]
+            self.best, (self._record, self._waited) = state["best"], state["patience"]

@@ -105,7 +105,15 @@ class Runner:
         split = next(iter(self._evaluators), "train")
         watched, mode = parse_monitor(monitor or "loss", split, known)
         hold = directory is None and (monitor is not None or patience is not None)
-        self._monitor = Monitor(self._fitting, watched, mode, f"{split}_loss", patience, hold)
+        self._monitor = Monitor(
+            self._fitting,
+            watched,
+            mode,
+            f"{split}_loss",
+            patience,
+            validate_every if self._evaluators else 1,
+            hold,
+        )
 
         own, defaults = [*callbacks, self._monitor], list[Callback]()
         if self._evaluators:
@@ -114,7 +122,10 @@ class Runner:
             train = {"metrics": metrics, "monitor": monitor, "patience": patience, "out": out}
             train |= {"seed": seed, "checkpoint_every": checkpoint_every, "keep": keep}
             train |= {"validate_every": validate_every, "epoch_length": epoch_length}
-            self._record = ConfigCallback(self.learner, train=train | {"compile": compile})
+            built_from = self.learner._saving.config or {}
+            self._record = ConfigCallback(
+                self.learner, data=built_from.get("data"), train=train | {"compile": compile}
+            )
             by_epoch = None if checkpoint_every else 1
             saving = CheckpointCallback(
                 checkpoint_every, epochs=by_epoch, keep=keep, metric=watched, mode=mode

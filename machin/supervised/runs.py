@@ -82,6 +82,8 @@ def build_runner(config: Config, device: str = "cpu") -> Runner:
 
 def evaluate_version(config: Config, run: Path, choice: str | None, device: str) -> dict[str, Any]:
     """A version's metrics on the loaders that the run is evaluated on."""
+    if "frame_config" not in config or config["data"] is None:
+        raise ConfigError(f"the model or the data of {run} was built in Python. Evaluate it there.")
     config = complete(config)
     config["train"].update(out=None, checkpoint_every=None)
     runner = build_runner(config, device)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
+
+from machin.errors import ConfigError
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -81,6 +83,8 @@ class Stepper:
                 if parameter.grad is not None:
                     parameter.grad.mul_(self.sizes[0] / sum(self.sizes))
         self._learner._clip(parameters)
+        if isinstance(optimizer, LBFGS):
+            raise ConfigError("LBFGS needs a closure, so a train_step of your own must step it.")
         if self.scaler is None:
             optimizer.step()
         else:

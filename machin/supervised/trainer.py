@@ -95,7 +95,8 @@ class Trainer:
 
         `start_iteration` is the number that count as done already.
         """
-        cfg = self._settings
+        cfg = self._settings = parse_settings(self.cfg)
+        self._check_distribution()
         by_steps = cfg.NUM_STEPS is not None
         total = total_iterations or cfg.NUM_STEPS or cfg.EPOCHS
         if total is None or (start_iteration or 0) > total:
@@ -105,6 +106,14 @@ class Trainer:
         self.runner = runner = self._runner(self._learner(loss_fn, optimizer, scheduler), by_steps)
         counter = "step" if by_steps else "epoch"
         runner.state[counter] = start_iteration or 0
+
+        @runner.on(Events.FIT_BEGIN)
+        def compare_start(state: State) -> None:
+            if start_iteration not in (None, state[counter]):
+                logger.warning(
+                    "start_iteration is not used: the run in CKPT_DIR has done %d.", state[counter]
+                )
+
         return runner.fit(max_steps=total) if by_steps else runner.fit(total)
 
     def _learner(self, loss_fn: Any, optimizer: Any, scheduler: Any) -> ScaledLearner:

@@ -125,9 +125,19 @@ def test_killed_pipeline_continues_exactly_and_refuses_other_tables(tmp_path, ca
     file.write_text(file.read_text().replace("max_epochs = 4", "max_epochs = 5"))
     launch(file, out=tmp_path / "parts")
     assert len(metrics_of(tmp_path / "parts/fit")) == 5
-    file.write_text(file.read_text().replace("batch_size = 8", "batch_size = 9"))
-    with pytest.raises(ConfigError, match="data.loader.batch_size: 8 -> 9"):
-        launch(file, out=tmp_path / "parts")
+    text = file.read_text()
+    file.write_text(text.replace('profile = "fit"', 'profile = "fit"\nexecute = false'))
+    launch(file, out=tmp_path / "parts")
+    for changed, message in (
+        (text.replace("batch_size = 8", "batch_size = 9"), "data.loader.batch_size: 8 -> 9"),
+        (f"__setting__.seed = 1\n{text}", "seed: 0 -> 1"),
+        (text.replace("Mortal", "Custom"), "fit.reference"),
+    ):
+        file.write_text(changed)
+        with pytest.raises(ConfigError, match=message):
+            launch(file, out=tmp_path / "parts")
+    file.write_text(text)
+    assert launch(file, out=tmp_path / "parts", check=True) == {}
 
 
 class Custom(TrainTask):
@@ -185,8 +195,9 @@ def test_bad_profile_is_named(options, message, tmp_path):
 
 
 def test_misspelt_key_of_a_shipped_task_gets_a_warning(tmp_path, caplog):
-    launch(pipeline(tmp_path, "compare_bye = 'loss'"), check=True)
-    assert "compare_bye: the task does not read this key. Did you mean compare_by" in caplog.text
+    launch(pipeline(tmp_path, "compare_bye = 'loss'\nmine = 1", f"{__name__}.Mortal"), check=True)
+    assert len(warnings_in(caplog)) == 1
+    assert "compare_bye: the task does not declare this key. Did you mean compare_by" in caplog.text
 
 
 def test_batch_sampler_takes_the_place_of_the_loaders_keywords(tmp_path):

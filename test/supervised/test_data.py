@@ -106,6 +106,7 @@ def test_command_line_trains_extends_and_evaluates_a_config(tmp_path):
     result = json.loads(machin("eval", tmp_path / "parts", "--json"))
     assert result["valid_accuracy"] == max(row["valid_accuracy"] for row in rows) > 0.88
     assert "valid_f2" in result
+    assert "60 steps" in machin("train", config, "--out", tmp_path / "parts", "--steps", 60)
     with pytest.raises(ConfigError, match="data.kwargs.batch_size: 100 -> 5"):
         machin("train", config, "--out", tmp_path / "parts", "--set", "data.kwargs.batch_size=5")
     with pytest.raises(ConfigError, match="another kind of run"):

@@ -10,6 +10,7 @@ import torchmetrics
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from machin import CheckpointError
 from machin.engine import Events
@@ -59,6 +60,7 @@ CASES = {
     "own generator": (lambda: shuffled(generator=torch.Generator().manual_seed(2)), dict),
     "no length": (lambda: DataLoader(Stream(), 5), dict),
     "state_dict": (Stateful, dict),
+    "torchdata": (lambda: StatefulDataLoader(Points(0.1), 5, shuffle=True), dict),
     "accumulating": (shuffled, lambda: {"accumulate": 3, "mixed_precision": "fp16"}),
     "compiled": (shuffled, lambda: {"compile": True}),
     "epoch_length": (shuffled, lambda: {"epoch_length": 4, "accumulate": 3}),
@@ -151,3 +153,25 @@ def test_resume_inside_an_epoch_refuses_another_loader(tmp_path):
     runner(out=tmp_path).fit(max_steps=3)
     with pytest.raises(CheckpointError, match="after batch 3 of 5, but this loader has 11"):
         runner(train=loader(batch_size=2), out=tmp_path).fit()
+
+
+def test_ending_a_fit_early_changes_neither_patience_nor_the_plateau(tmp_path):
+    def run(out, stops):
+        plateau = {"lr_scheduler": ReduceLROnPlateau, "lr_scheduler_kwargs": {"patience": 0}}
+        for stop in stops:
+            made = runner(valid=loader(), patience=2, validate_every=2, out=out, **plateau)
+            made.on(Events.VALID_EPOCH_END)(lambda state: state.metrics.update(valid_loss=1.0))
+            state = made.fit(max_steps=stop)
+        return state.step, state.metrics, state.optimizer.param_groups[0]["lr"]
+
+    whole = run(tmp_path / "whole", [100])
+    assert run(tmp_path / "parts", [1, 2, 5, 15, 27, 100]) == whole
+    assert (whole[0], whole[2]) == (30, pytest.approx(1e-4))
+
+
+def test_resume_says_that_it_keeps_the_optimizers_settings(tmp_path, caplog):
+    for epochs, rate in ((1, 0.1), (2, 0.1), (3, 0.5)):
+        model = network()
+        runner(model, optimizer=torch.optim.SGD(model.parameters(), rate), out=tmp_path).fit(epochs)
+    (warning,) = warnings_in(caplog)
+    assert "keeps the optimizer settings that it began with (lr=0.1" in warning

@@ -246,10 +246,11 @@ def test_exception_in_a_callback_reaches_the_user_and_spares_the_checkpoint(tmp_
     assert torch.equal(flat(run.state.model), saved[6])
 
 
-def test_loss_that_is_not_finite_stops_the_run(tmp_path):
+@pytest.mark.parametrize("precision", [False, "fp16"])
+def test_loss_that_is_not_finite_stops_the_run(tmp_path, precision):
     batches = [*loader(), (INPUTS * math.nan, CLASSES)]
     with pytest.raises(TrainingError, match="step 6: the loss is nan. Version 4 is intact"):
-        runner(train=batches, out=tmp_path, checkpoint_every=4).fit()
+        runner(train=batches, out=tmp_path, checkpoint_every=4, mixed_precision=precision).fit()
 
 
 @pytest.mark.parametrize(
