@@ -141,7 +141,7 @@ def evaluate(
 
     torch.set_num_threads(1)
     if "data" in (stored := read_config(run, required=False)):
-        if (episodes, seed, config) != (100, 0, None):
+        if (episodes, seed, config, record) != (100, 0, None, None):
             raise ConfigError(f"{run} is a supervised run, which takes only --version and --json.")
         with redirect_stdout(sys.stderr):
             found = numbers(_runs_of(stored).evaluate_version(stored, run, version, device))
