@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -23,7 +24,8 @@ class _Worker(Resumable):
     """A vector environment can give its members different values only by setting an attribute."""
 
     def __init__(self, make: Make, parent: int) -> None:
-        if os.getpid() != parent:
+        self._in_worker = os.getpid() != parent
+        if self._in_worker:
             # After a signal to the whole job, the parent still needs each state for its save.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             if hasattr(os, "setpgrp"):
@@ -34,6 +36,11 @@ class _Worker(Resumable):
         if seed is not None:
             rng.seed(seed)  # forked workers would all draw the same numbers
         return super().reset(seed=seed, options=options)
+
+    def close(self) -> None:
+        super().close()
+        if self._in_worker and isinstance(sys.exception(), BrokenPipeError):
+            raise SystemExit  # the parent has ended, which needs no traceback from each worker
 
     snapshot = property(lambda self: None, Resumable.load_state_dict)
 
