@@ -42,6 +42,11 @@ REQUIRED = {
     ("PPO", "LunarLander-v3"): 220,
     ("PPO", "Hopper-v5"): 2200,
     ("GAIL", "CartPole-v1"): 450,
+    ("A3C", "CartPole-v1"): 475,
+    ("IMPALA", "CartPole-v1"): 475,
+    ("DQNApex", "CartPole-v1"): 475,
+    ("DDPGApex", "Pendulum-v1"): -200,
+    ("ARS", "CartPole-v1"): 475,
     ("MADDPG", SPREAD): None,  # a cost a quarter below that of a random policy
 }
 SEEDS, EPISODES, EXPERT_EPISODES = (0, 1, 2), 100, 10

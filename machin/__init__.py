@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from machin.errors import CheckpointError, ConfigError, TrainingError
     from machin.frame.algorithms import (
         A2C,
+        A3C,
+        ARS,
         DDPG,
         DQN,
         GAIL,
         HDDPG,
+        IMPALA,
         MADDPG,
         PPO,
         RAINBOW,
@@ -24,7 +27,9 @@ if TYPE_CHECKING:
         TD3,
         TRPO,
         Algorithm,
+        DDPGApex,
         DDPGPer,
+        DQNApex,
         DQNPer,
         TorchFramework,
     )
@@ -34,10 +39,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "A2C",
+    "A3C",
+    "ARS",
     "DDPG",
     "DQN",
     "GAIL",
     "HDDPG",
+    "IMPALA",
     "MADDPG",
     "PPO",
     "RAINBOW",
@@ -48,7 +56,9 @@ __all__ = [
     "CheckpointError",
     "Config",
     "ConfigError",
+    "DDPGApex",
     "DDPGPer",
+    "DQNApex",
     "DQNPer",
     "EnvRunner",
     "Runner",

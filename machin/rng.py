@@ -22,6 +22,7 @@ class Stream(IntEnum):
     ENVIRONMENTS = 1
     VALIDATION = 2
     TEST = 3
+    RANKS = 4
 
 
 def seed(value: int) -> None:
@@ -36,6 +37,12 @@ def seed(value: int) -> None:
 def derive(value: int | None, stream: Stream, count: int = 1) -> list[int]:
     """Seeds that are unrelated to those of any other `value` or `stream`."""
     return np.random.SeedSequence(value, spawn_key=(int(stream),)).generate_state(count).tolist()
+
+
+def part_ways(rank: int) -> None:
+    """Reseed every rank but the first, because they may all have been seeded alike."""
+    if rank:
+        seed(derive(int(torch.randint(2**32, ())), Stream.RANKS, rank)[-1])
 
 
 def get_state() -> dict[str, Any]:

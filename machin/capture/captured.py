@@ -48,9 +48,12 @@ class Captured:
         self._promoted: set[tuple[int, str]] = set()
         self._graphs: dict[object, list[_Graph]] = {}
         self._calls = self._retraces = 0
+        self.declined: str | None = None
+        """Set it to why the function must never be traced. The first call says so."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._function, self._name, self._declared)  # a copy traces anew
+        """A copy traces anew."""
+        return type(self), (self._function, self._name, self._declared), {"declined": self.declined}
 
     def __call__(self, owner: object, tensors: Mapping[str, Tensor], *static: Any) -> Any:
         if self.fallback is None:
@@ -87,6 +90,8 @@ class Captured:
         static: tuple[Any, ...],
         stale: list[_Graph],
     ) -> _Graph:
+        if self.declined:
+            raise Uncapturable(self.declined)
         if len(self._graphs) > _MAX_SIGNATURES:
             raise Uncapturable(f"it was called with more than {_MAX_SIGNATURES} different shapes")
         variables = self._promoted | {(id(vars(owner)), name) for name in self._declared}

@@ -23,9 +23,13 @@ _ONE = torch.ones((), device="cpu")
 
 
 def eager_step(
-    optimizer: optim.Optimizer, loss: Tensor, backward: Callable[..., Any], max_norm: float
+    optimizer: optim.Optimizer,
+    loss: Tensor,
+    backward: Callable[..., Any],
+    max_norm: float,
+    average: Callable[[list[Tensor]], None] | None = None,
 ) -> None:
-    """Backward, clipping and step."""
+    """Backward, averaging over the ranks, clipping and step."""
     owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in owned:
         parameter.grad = None
@@ -34,6 +38,8 @@ def eager_step(
         _backward(loss, tuple(parameter for parameter in owned if parameter.requires_grad))
     else:
         backward(loss)
+    if average is not None:
+        average(owned)
     grads = [parameter.grad for parameter in owned]
     uniform = all(g is not None and g.is_cpu and g.dtype is torch.float32 for g in grads)
     if not math.isinf(max_norm):

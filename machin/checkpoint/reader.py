@@ -51,6 +51,9 @@ class Request:
     trust_pickle: bool = False
     # For files without a manifest: the stem to read where another has no file.
     stand_ins: Mapping[str, str] = field(default_factory=dict)
+    # A rank resumes from its own part if the version has one for each of these ranks.
+    rank: int = 0
+    ranks: int = 1
 
 
 class _Changed(Exception):
@@ -250,12 +253,19 @@ class _Reader:
         )
 
     def _read_state(self, manifest: Manifest) -> tuple[Any, Any, Any]:
+        rank = self.request.rank if len(manifest.parts) == self.request.ranks else 0
+        extra, notes, training = self._read_part(manifest, rank)
+        if rank and training is not None:  # every rank has the same ones
+            training["optimizers"] = self._read_part(manifest, 0, "optimizers")[2]["optimizers"]
+        return extra, notes, training
+
+    def _read_part(self, manifest: Manifest, rank: int, only: str = "") -> tuple[Any, Any, Any]:
         def tensors_of(path: str, entry: mf.FileEntry) -> dict[str, Tensor]:
             with open_file(self.storage, path) as file:
                 check(file, path, entry, self.request.verify)
                 return read_tensors(file.read())
 
-        part, path = manifest.parts[0], manifest.part_path(0)
+        part, path = manifest.parts[rank], manifest.part_path(rank)
         try:
             tensors = tensors_of(path, part)
             tree = json.loads(tensors["tree"].numpy().tobytes())
@@ -263,6 +273,9 @@ class _Reader:
                 tensors,
                 lambda i: tensors_of(mf.chunk_path(part.chunks[i].checksum), part.chunks[i]),
             )
+            if only:
+                entries = [entry for entry in tree["training"][1] if entry[0] == only]
+                tree = {"extra": None, "notes": None, "training": ["dict", entries]}
             extra, notes = decoder.decode(tree["extra"]), decoder.decode(tree["notes"])
             training = decoder.decode(tree["training"], True) if self.request.training else None
             return extra, notes, training

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +33,10 @@ _trusted: dict[str, set[str]] = {}
 _latest: dict[str, str] = {}  # this process's last commit in each directory
 
 
+# Every rank calls it with a value, and gets those of all of them.
+Exchange = Callable[[Any], list[Any]]
+
+
 @dataclass
 class Contents:
     """Everything that one save writes."""
@@ -43,6 +47,7 @@ class Contents:
     tensors: Mapping[str, Tensor]
     chunks: list[dict[str, Tensor]]
     header: Mapping[str, Any]  # the manifest's descriptive fields
+    exchange: Exchange | None = None  # where other ranks are in `write_own_part`
 
 
 @contextmanager
@@ -65,6 +70,8 @@ def commit(storage: Storage, contents: Contents) -> None:
             # While this marker exists, the next writer looks for files that nothing refers to.
             storage.write(begin, lambda file: None)
             storage.sync(STAGING)
+            if contents.exchange:
+                contents.exchange(transaction)
             manifest = _write_files(storage, contents, transaction)
             storage.write(draft, lambda file: file.write(manifest.to_bytes()))
             storage.sync(DATA)
@@ -91,6 +98,19 @@ def commit(storage: Storage, contents: Contents) -> None:
                 storage.sync(DATA)
             storage.remove(begin)
         _latest[storage.name] = transaction
+    if contents.exchange:
+        contents.exchange(None)
+
+
+def write_own_part(storage: Storage, contents: Contents, rank: int) -> None:
+    """What the other ranks do while rank 0 is in `commit`. It returns once that has committed."""
+    assert contents.exchange is not None
+    transaction = contents.exchange(None)[0]
+    with reporting(f"rank {rank}'s part of version {contents.label} could not be saved"):
+        part = _write_part(storage, contents, transaction, rank)
+        storage.sync(DATA)
+    contents.exchange(part.model_dump())
+    contents.exchange(None)
 
 
 def delete(storage: Storage, manifests: list[Manifest]) -> None:
@@ -144,10 +164,9 @@ def _write_files(storage: Storage, contents: Contents, transaction: str) -> Mani
         path = mf.staged_path(transaction, index)
         size, checksum = write_measured(storage, path, partial(write_weights, weights=weights))
         models[stem] = mf.ModelEntry(size=size, checksum=checksum, attribute=attribute)
-    chunks = [_write_chunk(storage, chunk) for chunk in contents.chunks]
-    tree = torch.frombuffer(bytearray(json.dumps(contents.tree).encode()), dtype=torch.uint8)
-    fill = partial(write_tensors, tensors={**contents.tensors, "tree": tree})
-    size, checksum = write_measured(storage, mf.part_path(transaction, 0), fill)
+    parts = [_write_part(storage, contents, transaction, 0)]
+    if contents.exchange:  # each rank answers once its part is durable
+        parts += map(mf.Part.model_validate, contents.exchange(None)[1:])
     return Manifest(
         format=1,
         version=contents.label,
@@ -155,9 +174,17 @@ def _write_files(storage: Storage, contents: Contents, transaction: str) -> Mani
         transaction=transaction,
         time=time.time(),
         models=models,
-        parts=[mf.Part(size=size, checksum=checksum, chunks=chunks)],
+        parts=parts,
         **contents.header,
     )
+
+
+def _write_part(storage: Storage, contents: Contents, transaction: str, rank: int) -> mf.Part:
+    chunks = [_write_chunk(storage, chunk) for chunk in contents.chunks]
+    tree = torch.frombuffer(bytearray(json.dumps(contents.tree).encode()), dtype=torch.uint8)
+    fill = partial(write_tensors, tensors={**contents.tensors, "tree": tree})
+    size, checksum = write_measured(storage, mf.part_path(transaction, rank), fill)
+    return mf.Part(size=size, checksum=checksum, chunks=chunks)
 
 
 def _write_chunk(storage: Storage, tensors: Mapping[str, Tensor]) -> FileEntry:

@@ -1,6 +1,7 @@
 """`train`, `eval` and `config`."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from machin.cli import options
-from machin.errors import ConfigError
+from machin.errors import ConfigError, TrainingError
 
 
 def _assemble(
@@ -82,16 +83,41 @@ def train(
     assignments: options.Assignments = None,
     device: options.Device = "cpu",
     threads: Annotated[int, Option(min=1, help="One is fastest for small networks.")] = 1,
+    workers: Annotated[int | None, Option(min=1, help="Processes on this machine.")] = None,
+    max_restarts: Annotated[
+        int | None, Option(min=0, help="How often the workers go on after one has failed.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(min=1, help="Seconds until a silent rank is given up; 300.")
+    ] = None,
 ) -> None:
     """Train an agent or a model. The same command again resumes, and more --steps extend it."""
     import torch
 
+    from machin import distributed
+    from machin.distributed.group import launched
+
     torch.set_num_threads(threads)
-    flags = {"seed": seed, "epochs": epochs, "compile": compile, "out": out and str(out)}
+    flags = {
+        "seed": seed,
+        "epochs": epochs,
+        "workers": workers,
+        "compile": compile,
+        "out": out and str(out),
+    }
     flags |= {"steps": _number(steps), "checkpoint_every": _number(checkpoint_every)}
     settings = _assemble(config, algo, env, assignments, **flags)
     runs = _runs_of(settings)
     run = settings["train"]["out"] = settings.train.out or str(runs.default_directory(settings))
+    if launched():
+        _require_launchers(workers, max_restarts)
+        distributed.join(timeout)
+    elif settings.train.workers > 1:
+        _check(settings, config)
+        _start_workers(settings.train.workers, max_restarts or 0)
+        return
+    elif max_restarts or timeout:
+        raise ConfigError("--max-restarts and --timeout need --workers, with 2 or more.")
     with _located(config):
         runner = runs.build_runner(settings, device)
     try:
@@ -102,10 +128,44 @@ def train(
                 state = runner.fit(settings.train.steps)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    if state.rank:
+        return
     print(
         f"Trained for {state.step:,} steps. The checkpoints and metrics are in {run}. "
         f"Next: machin eval {shlex.quote(run)}"
     )
+
+
+def _start_workers(count: int, max_restarts: int) -> None:
+    """Run this same command on each rank."""
+    from machin.distributed.launching import WorkerFailed, run_workers
+
+    try:
+        run_workers(sys.executable, ["-m", "machin", *sys.argv[1:]], count, max_restarts)
+    except WorkerFailed as error:
+        if 2 in error.statuses:  # a mistake in the input, which the rank has described
+            raise SystemExit(2) from None
+        raise TrainingError(str(error)) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def _require_launchers(workers: int | None, max_restarts: int | None) -> None:
+    for flag, given, variable in (
+        ("--workers", workers, "WORLD_SIZE"),
+        ("--max-restarts", max_restarts, "TORCHELASTIC_MAX_RESTARTS"),
+    ):
+        if given is not None and str(given) != os.environ.get(variable):
+            raise ConfigError(f"{flag}: under torchrun, it is torchrun's own flags that decide.")
+
+
+def _check(settings: Any, file: Path | None) -> None:
+    """Build what a config describes, to find its mistakes."""
+    with _located(file):
+        if "data" in settings:
+            _runs_of(settings).learner_of(settings).init_from_config(settings)
+        elif settings["env"] is not None:
+            _runs_of(settings).build_agent(settings)
 
 
 def _number(text: str | None) -> Any:
@@ -169,13 +229,8 @@ def show_config(
 ) -> None:
     """Print the complete config as YAML, ready to edit and to give to train."""
     from machin.config.files import to_yaml
-    from machin.rl import runs
 
     with redirect_stdout(sys.stderr):
         settings = _assemble(config, algo, env, assignments)
-        with _located(config):  # so that what is printed is known to build
-            if "data" in settings:
-                _runs_of(settings).learner_of(settings).init_from_config(settings)
-            elif settings["env"] is not None:
-                runs.build_agent(settings)
+        _check(settings, config)  # so that what is printed is known to build
     print(to_yaml(settings), end="")

@@ -25,6 +25,7 @@ class Handler:
     names: tuple[str, ...]  # what a dependency may call it; the first is shown
     deps: tuple[str, ...]
     position: int
+    every_rank: bool = True
 
 
 class Callback(metaclass=Finishing):
@@ -34,6 +35,8 @@ class Callback(metaclass=Finishing):
     `callbacks=[...]`. If it has `state_dict` and `load_state_dict`, it is saved with the run.
     """
 
+    every_rank: ClassVar[bool] = True
+    """If false, it runs on rank 0 alone, as one that writes files or draws should."""
     _position: int
 
     @checked
@@ -54,7 +57,7 @@ class Callback(metaclass=Finishing):
             if callable(method := getattr(self, name, None)):
                 owners = [cls for cls in type(self).__mro__ if hasattr(cls, name)] or [type(self)]
                 names = [f"{n}.{name}" for cls in owners for n in (cls.__name__, cls.__qualname__)]
-                yield Handler(event, method, tuple(names), (), self._position)
+                yield Handler(event, method, tuple(names), (), self._position, self.every_rank)
 
 
 class EventDispatcher:

@@ -56,7 +56,7 @@ class State(dict[str, Any]):
         super().__init__(model=None, optimizer=None, loss=None, inputs=None, targets=None)
         self.update(outputs=None, framework=None, out=None, metrics={}, max_steps=0)
         self.update(step=0, previous_step=0, epoch=0, batch=0, stopping=False, finishing=False)
-        self.update(max_epochs=math.inf, steps_per_epoch=None)
+        self.update(max_epochs=math.inf, steps_per_epoch=None, rank=0, world_size=1)
         self.update(values)
         self.__dict__ = self  # attributes at the speed of a plain object's
 

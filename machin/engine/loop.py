@@ -16,7 +16,9 @@ from machin.checkpoint import VersionInfo, list_versions
 from machin.checkpoint.manifest import STATE
 from machin.checkpoint.storage import open_storage, reporting
 from machin.checkpoint.tree import has_state
-from machin.engine import signals
+from machin.distributed import rank, world_size
+from machin.distributed.collectives import exchange, from_first
+from machin.engine import ranks, signals
 from machin.engine.dispatcher import Callback, EventDispatcher
 from machin.engine.events import Events, State
 from machin.engine.layout import CHECKPOINTS, RUN_FILES
@@ -33,6 +35,11 @@ class Workload(Protocol):
 
     whole_epochs: bool
     """If true, an epoch that the end of a run cuts short is not counted, and goes on later."""
+    meet_every: int
+    """The most batches after which several ranks agree on whether to stop."""
+
+    def settings(self) -> Mapping[str, Any]:
+        """What must be the same on every rank."""
 
     def begin(self, max_steps: Any, saved: Mapping[str, Any] | None) -> None:
         """Start afresh or, given what `state_dict` returned, continue from there."""
@@ -64,7 +71,8 @@ class Engine:
         self.framework, self.workload = framework, workload
         self._callbacks, self._defaults = list(callbacks), list(defaults)
         self.state = State(framework=framework, out=out, fire=self.fire, save=self.save)
-        self.state.update(interrupted=False, saved_step=None)
+        self.state.update(interrupted=False, saved_step=None, rank=rank(), world_size=world_size())
+        self._agreement: ranks.Agreement | None = None
         self._handlers: dict[Events, list[Any]] = {event: [] for event in Events}
         self._stateful: dict[str, Any] = {}
         self._begun = False
@@ -83,10 +91,18 @@ class Engine:
         chosen = dispatcher._serving(self._callbacks)
         defaults = [d for d in self._defaults if not any(isinstance(c, type(d)) for c in chosen)]
         plan = dispatcher._plan(self._callbacks + defaults)
-        self._handlers = {event: [handler.run for handler in plan[event]] for event in Events}
-        self._stateful = _by_name(dispatcher._serving(self._callbacks + defaults))
+        self._handlers = {
+            event: [handler.run for handler in plan[event] if handler.every_rank or not state.rank]
+            for event in Events
+        }
+        serving = dispatcher._serving(self._callbacks + defaults)
+        self._stateful = _by_name([c for c in serving if c.every_rank or not state.rank])
         with ExitStack() as stack:
-            stack.enter_context(_exclusive(state.out))
+            stack.enter_context(_exclusive(None if state.rank else state.out))
+            if state.world_size > 1 and not self._begun:
+                limits = {"steps": max_steps, "epochs": max_epochs}
+                ranks.require_one_config(self.framework, {**self.workload.settings(), **limits})
+                ranks.require_one_directory(state.out)
             if not self._begun:
                 self._resume(max_steps)
                 self._begun = True
@@ -94,7 +110,8 @@ class Engine:
             state.stopping &= max_steps <= state.max_steps and max_epochs <= state.max_epochs
             state.update(max_steps=max_steps, max_epochs=max_epochs)
             state.update(finishing=False, interrupted=False)
-            stack.enter_context(signals.deferred(lambda: state.update(interrupted=True)))
+            self._agreement = ranks.Agreement(state) if state.world_size > 1 else None
+            stack.enter_context(signals.deferred(self._interrupt))
             stack.callback(self.framework.wait_for_save)
             for handler in reversed(self._handlers[Events.CLEANUP]):
                 stack.callback(handler, state)
@@ -112,15 +129,25 @@ class Engine:
                 ) from error
             self.framework.wait_for_save()
             self.fire(Events.FIT_END)
+            if state.interrupted and self._agreement and not self._agreement.signalled:
+                raise TrainingError(f"another rank was interrupted at step {state.step}.")
+
+    def _interrupt(self) -> None:
+        if self._agreement is None:
+            self.state.interrupted = True
+        else:
+            self._agreement.signalled = True
 
     def _loop(self) -> None:
-        state, workload = self.state, self.workload
+        state, workload, agreement = self.state, self.workload, self._agreement
         # Looked up once: hashing an Enum member costs as much as a handler.
         begin, end, save_point = (
             self._handlers[event]
             for event in (Events.TRAIN_BATCH_BEGIN, Events.TRAIN_BATCH_END, Events.SAVE_POINT)
         )
         while state.step < state.max_steps and state.epoch < state.max_epochs:
+            if agreement:
+                agreement.settle(False)
             if state.stopping or state.interrupted:
                 break
             if not state.batch:
@@ -136,12 +163,19 @@ class Engine:
                     handler(state)
             else:
                 state.previous_step, epoch_over = state.step, True
+            if agreement:
+                agreement.settle(epoch_over or state.batch % workload.meet_every == 0)
             last_epoch = epoch_over and state.epoch + 1 >= state.max_epochs
             state.finishing = state.stopping or state.step >= state.max_steps or last_epoch
             if epoch_over or state.finishing:
                 workload.end_epoch(state)
                 self.fire(Events.TRAIN_EPOCH_END)
+                if agreement:  # so that every rank takes the same decisions from them
+                    state.metrics.update(from_first(numbers(state.metrics)))
                 self.fire(Events.EPOCH_END)
+                if agreement:
+                    state.metrics.update(from_first(numbers(state.metrics)))
+                    agreement.settle(True)
                 state.epoch += epoch_over or not workload.whole_epochs
                 state.batch = 0
             for handler in save_point:
@@ -152,13 +186,16 @@ class Engine:
         state, framework = self.state, self.framework
         if state.out is None:
             raise ConfigError("a run is saved in its directory, so the runner needs `out`.")
+        workload = self.workload.state_dict()
+        exchange()  # from here, no rank changes weights that they share
         for name in framework._model_files():
             _require_finite(name, getattr(framework, name))
         extra = {
             "counters": {name: state[name] for name in _COUNTERS + _LIMITS},
-            "workload": self.workload.state_dict(),
+            "workload": workload,
             "callbacks": {name: callback.state_dict() for name, callback in self._stateful.items()},
             "threads": torch.get_num_threads(),
+            "ranks": state.world_size,
         }
         # Metrics describe a version only if it is the one that they were measured on.
         metrics = {} if state.batch else numbers(state.metrics)
@@ -177,6 +214,9 @@ class Engine:
             directory = state.out / CHECKPOINTS
             stems = saved_stems(framework, list_versions(directory))
             record = framework.resume(directory, stems)
+            # A rank whose own part is damaged has gone back further than the others.
+            while len(set(found := exchange(record and record.version))) > 1:
+                record = framework.resume(directory, stems, min(found))
         if record is None:
             self.workload.begin(max_steps, None)
             return
@@ -186,17 +226,26 @@ class Engine:
                 "cannot continue from it. Use another `out`, and load that version first."
             )
         saved = record.extra["engine"]
+        if (before := saved.get("ranks", 1)) != state.world_size and not state.rank:
+            logger.warning(
+                "the run was saved by %d rank(s) and goes on with %d, so the resume is not exact.",
+                before,
+                state.world_size,
+            )
         with rng.fenced():
             if type(framework).load is not TorchFramework.load:
                 # It may read files of its own. What is declared is then restored again, exactly.
                 framework.load(str(directory), None, record.version)
                 framework.resume(directory, stems, record.version)
             state.update(saved["counters"], saved_step=record.version)
-            self.workload.begin(max_steps, saved["workload"])
+            self.workload.begin(max_steps, {**saved["workload"], "ranks": before})
             for name, callback in self._stateful.items():
                 if name in saved["callbacks"]:
                     callback.load_state_dict(saved["callbacks"][name])
-        logger.info("resumed %s at step %s.", state.out, f"{state.step:,}")
+        if before != state.world_size:
+            rng.part_ways(state.rank)  # all have the generators of rank 0
+        if not state.rank:
+            logger.info("resumed %s at step %s.", state.out, f"{state.step:,}")
         if saved["threads"] != torch.get_num_threads():
             logger.warning(
                 "the run used %d threads, so the resume may not be exact.", saved["threads"]

@@ -17,11 +17,13 @@ from machin.errors import CheckpointError, ConfigError
 from machin.frame import TorchFramework
 
 _LENGTHS = ("steps", "epochs")
-_FREE_TO_CHANGE = (*_LENGTHS, "out", "progress")
+_FREE_TO_CHANGE = (*_LENGTHS, "workers", "out", "progress")
 
 
 class ConfigCallback(Callback):
     """Records what is being trained. Only a framework built from a config has a `frame_config`."""
+
+    every_rank = False
 
     def __init__(self, framework: TorchFramework, **sections: Any) -> None:
         built_from = framework._saving.config or {"frame": dotted_path(type(framework))}
@@ -35,7 +37,7 @@ class ConfigCallback(Callback):
 
 
 def train_section(given: Any, runner: type, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's `train`, checked and filled in: the lengths in `defaults`, and the keywords."""
+    """A config's `train`, checked and filled in: the counts in `defaults`, and the keywords."""
     given = validate("train", given or {}, dict[str, Any])
     keywords = {
         name: (argument.default, argument.annotation)
@@ -44,7 +46,7 @@ def train_section(given: Any, runner: type, defaults: Mapping[str, Any]) -> dict
     }
     lengths = {
         name: (None, Count if defaults[name] else Count | None)
-        for name in _LENGTHS
+        for name in (*_LENGTHS, "workers")
         if name in defaults
     }
     refuse_unknown("train.", given, lengths | keywords, "key")

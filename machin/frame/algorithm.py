@@ -17,10 +17,11 @@ from machin.capture import watch
 from machin.capture.captured import Captured
 from machin.capture.eager import eager_step
 from machin.capture.optimizers import traced_step
+from machin.distributed import collectives, world_size
 from machin.env import spaces as conversion
 from machin.env.actions import MASK
 from machin.errors import CheckpointError, ConfigError, TrainingError
-from machin.frame import acting, configs
+from machin.frame import acting, configs, persistence
 from machin.frame import schedules as scheduling
 from machin.frame.base import TorchFramework
 from machin.frame.buffers import Batch, Buffer, PrioritizedBuffer
@@ -28,7 +29,7 @@ from machin.frame.buffers.batch import as_batch, as_episode
 from machin.frame.optimizers import LearningRate, Optimizers
 from machin.model.features import observation_parts
 from machin.model.greedy import batch_norms
-from machin.model.normalization import RewardNormalizer, StateNormalizer
+from machin.model.normalization import Moments, RewardNormalizer, StateNormalizer
 
 __all__ = ["Algorithm"]
 
@@ -104,6 +105,7 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         self._schedules: dict[str, scheduling.Linear] = {}
         self._position: float | None = None
         self._batch_norms: list[nn.Module] = []
+        self._replicated = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -174,7 +176,7 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         )
 
     def optimize(self, loss: Tensor, optimizer: Optimizer) -> None:
-        """Backpropagate `loss`, clip the gradients' norm to `gradient_max`, and step."""
+        """Backpropagate `loss`, average over the ranks, clip to `gradient_max`, and step."""
         if optimizer in _skipped.get():
             return
         if tracing := watch.current():
@@ -183,7 +185,8 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         if self.visualize:
             names = dict(zip(self._optimizers.items, self._optimizers.names, strict=True))
             self.visualize_model(loss, names.get(optimizer, "loss"), self.visualize_dir)
-        eager_step(optimizer, loss, self._backward, self.gradient_max)
+        average = collectives.average_gradients if self._replicated else None
+        eager_step(optimizer, loss, self._backward, self.gradient_max, average)
 
     def learn(
         self,
@@ -211,9 +214,10 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         return self.losses
 
     def _can_capture(self) -> bool:
-        if self._backward is torch.autograd.backward and not self.visualize:
+        if self._backward is torch.autograd.backward and not (self.visualize or self._replicated):
             return True
         cause = "visualize is on" if self.visualize else "it has a custom backward function"
+        cause = "its gradients are averaged over ranks" if self._replicated else cause
         self._saving.warn_once(f"{type(self).__name__}'s update runs eagerly, because {cause}.")
         return False
 
@@ -254,6 +258,40 @@ class Algorithm(TorchFramework, metaclass=Finishing):
     def _steps_per_update(self, collected: int) -> int:
         """How often one `update` calls `train_step`; `compile="auto"` decides by it."""
         return 1
+
+    def _default_update_every(self, envs: int) -> int:
+        return 2_048 if self.on_policy else 1
+
+    # Several ranks.
+
+    def enable_data_parallel(self) -> None:
+        """Take rank 0's weights, and from now on average gradients. Every rank calls this.
+
+        `batch_size` is that of all ranks together, and becomes this rank's share.
+        """
+        if world_size() > 1:
+            collectives.copy_from_first(persistence.weights(self))
+            self._replicate()
+
+    def _replicate(self) -> None:
+        if not self._replicated:
+            self.batch_size, self._replicated = math.ceil(self.batch_size / world_size()), True
+
+    def _spread(self, fresh: bool) -> None:
+        """What a runner on several ranks does. After a resume, each has statistics of its own."""
+        if fresh:
+            self.enable_data_parallel()
+        self._replicate()
+
+    def _over_ranks(self, value: Tensor) -> Tensor:
+        """The mean of a value over the ranks whose gradients are averaged."""
+        return collectives.average(value) if self._replicated else value
+
+    def _own_moments(self) -> list[Moments]:
+        """The normalisers' statistics, which each rank feeds with its own transitions."""
+        states = [] if self.state_normalizer is None else self.state_normalizer.children()
+        rewards = [] if self.reward_normalizer is None else [self.reward_normalizer.moments]
+        return [*states, *rewards]  # type: ignore[list-item]
 
     # What a training loop calls.
 

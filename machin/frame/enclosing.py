@@ -16,6 +16,7 @@ from machin.config.references import caller_classes, classes_in, resolve
 from machin.errors import CheckpointError, ConfigError
 from machin.frame import acting, configs, persistence
 from machin.frame.algorithm import Algorithm, OptimizerClass
+from machin.model.normalization import Moments
 
 _OF_THE_INNER = ("criterion", "discount", "replay_size", "replay_device", "replay_buffer")
 
@@ -68,6 +69,13 @@ class Enclosing(Algorithm):
     def advance(self, steps: int = 0, progress: float | None = None) -> None:
         super().advance(steps, progress)
         self._inner.advance(steps, progress)
+
+    def _replicate(self) -> None:
+        super()._replicate()
+        self._inner._replicate()
+
+    def _own_moments(self) -> list[Moments]:
+        return self._inner._own_moments()
 
     def _steps_per_update(self, collected: int) -> int:
         return self._inner._steps_per_update(collected)

@@ -25,6 +25,7 @@ __all__ = [
     "surrogate_loss",
     "td_target",
     "value_loss",
+    "vtrace",
 ]
 
 
@@ -128,6 +129,26 @@ def gae(error: Tensor, ended: Tensor, env: Tensor, decay: float) -> Tensor:
             advantages[row] += decay * later.get(envs[row], 0.0)
         later[envs[row]] = advantages[row]
     return error.new_tensor(advantages).reshape(error.shape)
+
+
+def vtrace(
+    error: Tensor, rho: Tensor, trace: Tensor, ended: Tensor, env: Tensor, discount: float
+) -> tuple[Tensor, Tensor]:
+    """V-trace's targets less the values, and its advantages (Espeholt et al., 2018, section 4).
+
+    Rows are as for `gae`. `rho` and `trace` are the clipped importance weights. The last row of a
+    rollout has its own one-step error, and nothing flows in from beyond an episode's end.
+    """
+    check_same_shape(*(columns := (error, rho, trace, ended, env)))
+    rows = list(zip(*(column.flatten().tolist() for column in columns), strict=True))
+    later: dict[int, float] = {}
+    found = []
+    for delta, weight, cut, end, own in reversed(rows):
+        following = 0.0 if end else discount * later.get(own, 0.0)
+        later[own] = weight * delta + cut * following
+        found.append((later[own], weight * (delta + following)))
+    correction, advantage = error.new_tensor(found[::-1]).unbind(1)
+    return correction.reshape(error.shape), advantage.reshape(error.shape)
 
 
 def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:

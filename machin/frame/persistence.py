@@ -21,8 +21,10 @@ from machin.checkpoint.restore import Restore
 from machin.checkpoint.storage import Location, Storage, open_storage
 from machin.checkpoint.tree import Encoder, has_state
 from machin.checkpoint.weights import weights_of
-from machin.checkpoint.writer import Contents, commit
+from machin.checkpoint.writer import Contents, commit, write_own_part
 from machin.config.references import dotted_path
+from machin.distributed import rank, world_size
+from machin.distributed.collectives import exchange
 from machin.errors import CheckpointError, ConfigError, suggest
 from machin.log import logger
 
@@ -169,10 +171,16 @@ def save(
     saving = context(framework)
     saving.writer.wait()
     saving.reached = True
+    # Only a runner's save is known to be called by every rank.
+    together = bool(saving.options) and world_size() > 1
+    secondary = together and rank() > 0
     if options := saving.options:
         extra = {**options["extra"], **({} if extra is None else {"framework": extra})}
         metrics = {**options["metrics"], **(metrics or {})}
         blocking = blocking and options["blocking"]
+    if together and not blocking:
+        saving.warn_once("a save of several ranks is not written in the background.")
+        blocking = True
     storage, stems = open_storage(model_dir), _stems(framework, network_map)
     label = parse_version(version)
     if label is None:
@@ -191,6 +199,9 @@ def save(
         attributes = [[name, encoder.encode(declared(framework, name), name)] for name in names]
         lists = {name: listed(framework, name) for name in ("optimizers", "lr_schedulers")}
         others = {**lists, "generators": rng.get_state()}
+        if secondary:  # rank 0 saves the models and the optimizers, but statistics may differ
+            del others["optimizers"]
+            others["buffers"] = buffers(framework)
         entries = [[name, encoder.encode(value, name)] for name, value in others.items()]
         tree["training"] = ["dict", [["attributes", ["dict", attributes]], *entries]]
     header = {
@@ -204,14 +215,32 @@ def save(
         "metrics": _numbers(metrics),
         "config": saving.config,
     }
-    weights = {stems[name]: (name, weights_of(model, name, hold)) for name, model in models.items()}
-    write = partial(
-        commit, storage, Contents(label, weights, tree, encoder.finish(), encoder.chunks, header)
-    )
-    if blocking:
-        write()
+    files = {
+        stems[name]: (name, weights_of(model, name, hold))
+        for name, model in models.items()
+        if not secondary
+    }
+    contents = Contents(label, files, tree, encoder.finish(), encoder.chunks, header)
+    contents.exchange = exchange if together else None
+    if secondary:
+        write_own_part(storage, contents, rank())
+    elif blocking:
+        commit(storage, contents)
     else:
-        saving.writer.start(write)
+        saving.writer.start(partial(commit, storage, contents))
+
+
+def buffers(framework: Framework) -> list[Tensor]:
+    models = (getattr(framework, name) for name in framework._model_files())
+    return [b for model in models if isinstance(model, nn.Module) for b in model.buffers()]
+
+
+def weights(framework: Framework) -> list[Tensor]:
+    """Each parameter and buffer of the models, and whatever else an optimizer trains."""
+    found = [p for model in framework.top_models for p in model.parameters()]
+    for optimizer in listed(framework, "optimizers"):
+        found += [p for group in optimizer.param_groups for p in group["params"]]
+    return list({id(tensor): tensor for tensor in found + buffers(framework)}.values())
 
 
 def _read(
@@ -254,7 +283,8 @@ def resume(
     version: int | str,
 ) -> Record | None:
     storage, stems = open_storage(model_dir), _stems(framework, network_map)
-    loaded = _read(framework, storage, stems, parse_version(version), training=True)
+    own = {"rank": rank(), "ranks": world_size()}
+    loaded = _read(framework, storage, stems, parse_version(version), training=True, **own)
     if loaded is None:
         return None
     source, training = f"version {loaded.record.version} in {storage}", loaded.training
@@ -267,6 +297,8 @@ def resume(
     with Restore(source) as restore:
         for name, stem in stems.items():
             restore.model(getattr(framework, name), loaded.weights[stem], name)
+        if "buffers" in training:
+            restore.value(buffers(framework), training["buffers"], "the models' buffers")
         for value in vars(framework).values():
             restore.reserve(held for held in _holders(value) if isinstance(held, nn.Module))
         for name in names:

@@ -16,6 +16,7 @@ from machin.checkpoint.storage import reporting
 from machin.config import load_config_file, save_config
 from machin.config.files import writable
 from machin.config.mapping import differences
+from machin.distributed.group import launched
 from machin.engine.layout import has_versions, run_directory
 from machin.errors import CheckpointError, ConfigError, TrainingError, suggest
 from machin.log import logger
@@ -52,6 +53,8 @@ def launch(
     path, directory = Path(file), run_directory(out)
     scope = Scope((path,), allow_eval)
     with ExitStack() as stack:
+        if launched() and os.environ["WORLD_SIZE"] != "1":
+            raise ConfigError("a pipeline runs in one process, so not under torchrun.")
         stack.enter_context(_hiding(scope.secrets))
         sys.path.append(beside := str(path.parent.resolve()))  # the file may name modules there
         stack.callback(sys.path.remove, beside)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +12,8 @@ import torch
 from torch import Tensor
 
 from machin import rng
+from machin.distributed import rank, world_size
+from machin.distributed.collectives import exchange, from_first
 from machin.engine import Events, State
 from machin.env.batch import Environments, Step
 from machin.env.spaces import to_actions, uniform_actions
@@ -43,10 +44,13 @@ class Collection:
     """The engine's workload for an algorithm and its environments."""
 
     whole_epochs = False
+    meet_every = 128
 
     def __init__(self, agent: Algorithm, envs: Environments, plan: Plan) -> None:
         self.agent, self.envs, self.plan = agent, envs, plan
         self._all = list(range(envs.count))
+        self._sink: Any = agent  # what stores the transitions
+        self._copies = 1  # how many ranks take each step
         # Of the tensors that were last stored the long way.
         self._names: object = None
         self._form: object = None
@@ -71,11 +75,22 @@ class Collection:
             rng.seed(rng.derive(plan.seed, rng.Stream.TRAINING)[0])
         # Without a seed of its own, a run follows machin.seed.
         self.seed = int(torch.randint(2**32, ())) if plan.seed is None else plan.seed
-        self.envs.reset(rng.derive(self.seed, rng.Stream.ENVIRONMENTS, self.envs.count))
+        self.seed = from_first(self.seed)
+        rng.part_ways(rank())
+        self._reset(self.seed)
         agent.advance(0, 0.0)
 
+    def _reset(self, seed: int) -> None:
+        count = self.envs.count
+        self.envs.reset(rng.derive(seed, rng.Stream.ENVIRONMENTS, (rank() + 1) * count)[-count:])
+
+    def settings(self) -> dict[str, Any]:
+        spaces = f"{self.envs.observation_space} to {self.envs.action_space}"
+        return vars(self.plan) | {"num_envs": self.envs.count, "spaces": spaces}
+
     def _continue(self, saved: Mapping[str, Any]) -> None:
-        if saved["kind"] != self._kind():
+        same_ranks = saved["ranks"] == world_size()
+        if same_ranks and saved["kind"] != self._kind():
             raise CheckpointError(
                 f"the run has {saved['kind']}, but this runner has {self._kind()}."
             )
@@ -93,14 +108,24 @@ class Collection:
         if self._rates not in (saved["rates"], self._learning_rates()):
             logger.warning("the run keeps its own learning rates, which were %s.", saved["rates"])
         self._rates = saved["rates"]
+        if not same_ranks:  # every rank has rank 0's part, so each starts new episodes
+            episodes = saved.get("all_episodes", saved["episodes"])
+            self._episodes, buffer = 0 if rank() else episodes, self.agent.replay_buffer
+            self._reset(self.seed + 1 + episodes)
+            if buffer.size():
+                buffer.end_episodes(buffer._columns["env",][: buffer.size()].unique().tolist())
+            return
         self._returns, self._lengths = saved["returns"], saved["lengths"]
         self._beginning, self._episodes = saved["beginning"], saved["episodes"]
         self._recent = defaultdict(list, saved["recent"])
         restarted = self.envs.load_state_dict(saved["envs"])
-        self.agent.replay_buffer.end_episodes(restarted)
+        self._cut_episodes(restarted)
         for env in restarted:
             self._returns[env], self._lengths[env] = 0.0, 0
         self._beginning = sorted({*self._beginning, *restarted})
+
+    def _cut_episodes(self, restarted: list[int]) -> None:
+        self.agent.replay_buffer.end_episodes(restarted)
 
     def _learning_rates(self) -> list[float]:
         return [float(group["lr"]) for item in self.agent.optimizers for group in item.param_groups]
@@ -120,6 +145,7 @@ class Collection:
             "lengths": self._lengths,
             "beginning": self._beginning,
             "episodes": self._episodes,
+            "all_episodes": sum(exchange(self._episodes)),
             "recent": self._recent,
             "envs": self.envs.state_dict(),
         }
@@ -128,6 +154,19 @@ class Collection:
         return True
 
     def train_batch(self, state: State) -> bool:
+        step, rows = self._act(state)
+        if not rows:
+            return False
+        taken = len(rows) * self._copies
+        state.step += taken
+        self.agent.advance(taken, min(1.0, state.step / self._horizon))
+        for env in rows:
+            self._count(state, step, env)
+        self._update_if_due(state)
+        return self._epoch_over(state)
+
+    def _act(self, state: State) -> tuple[Step, list[int]]:
+        """Step every environment, and store the rows that are transitions."""
         agent, envs, plan = self.agent, self.envs, self.plan
         while self._beginning:
             state.env = self._beginning.pop(0)
@@ -139,22 +178,23 @@ class Collection:
             outputs["action"] = uniform_actions(outputs["action"], envs.action_space, observed)
         step = envs.step(to_actions(outputs["action"], envs.action_space, envs.count))
         rows = self._all if step.real is None else step.real
-        if not rows:
-            return False
-        self._store(observed, outputs | step.fields if step.fields else outputs, step)
-        state.step += len(rows)
-        agent.advance(len(rows), min(1.0, state.step / self._horizon))
-        for env in rows:
-            self._count(state, step, env)
+        if rows:
+            self._store(observed, outputs | step.fields if step.fields else outputs, step)
+        return step, rows
+
+    def _update_if_due(self, state: State) -> None:
+        agent, plan = self.agent, self.plan
         waited = max(state.previous_step, plan.warmup_steps - 1)
         rounds = state.step // plan.update_every - waited // plan.update_every
         if rounds > 0:
             for _ in range(plan.updates * (1 if agent.on_policy else rounds)):
                 self._update(state)
-        return state.crossed(plan.log_every) or state.crossed(plan.eval_every)
+
+    def _epoch_over(self, state: State) -> bool:
+        return state.crossed(self.plan.log_every) or state.crossed(self.plan.eval_every)
 
     def _store(self, observed: dict[str, Tensor], outputs: dict[str, Tensor], step: Step) -> None:
-        agent = self.agent
+        agent = self._sink
         tensors = (*outputs.values(), *observed.values(), *step.next_state.values())
         names = (*outputs, *observed, *step.next_state)
         scalars = step.reward, step.terminal, step.truncated
@@ -203,8 +243,12 @@ class Collection:
         agent.update_lr_scheduler()
 
     def end_epoch(self, state: State) -> None:
-        state.metrics["episodes"] = self._episodes
-        state.metrics.update((name, fmean(values)) for name, values in self._recent.items())
+        own = {name: (math.fsum(values), len(values)) for name, values in self._recent.items()}
+        counts, each = zip(*exchange((self._episodes, own)), strict=True)
+        state.metrics["episodes"] = sum(counts)
+        for name in dict.fromkeys(name for sums in each for name in sums):
+            totals, sizes = zip(*(sums[name] for sums in each if name in sums), strict=True)
+            state.metrics[name] = math.fsum(totals) / sum(sizes)
         self._recent.clear()
         if self._horizon <= state.step < state.max_steps and 0 in self._learning_rates():
             self.agent._saving.warn_once(

@@ -12,6 +12,8 @@ from machin.engine.layout import CURVE
 class CurveCallback(Callback):
     """Draws the returns in `metrics.jsonl` whenever `fit` ends, however it ends."""
 
+    every_rank = False
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._began = False

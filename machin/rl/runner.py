@@ -1,5 +1,6 @@
 """`EnvRunner`: the engine's front door for environments."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -9,7 +10,7 @@ from typing import Any, Literal, Self
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from machin import rng
+from machin import distributed, rng
 from machin.arguments import Count, Natural, Seed, checked
 from machin.config.environments import describe, factory, make_several
 from machin.engine import (
@@ -29,9 +30,13 @@ from machin.env.batch import Environments, EnvList, Vectorized
 from machin.env.subprocesses import Subprocesses
 from machin.errors import ConfigError
 from machin.frame import Algorithm
+from machin.frame.sampled import Sampled
+from machin.log import logger
+from machin.rl.actor_learner import ActorLearner
 from machin.rl.collection import Collection, Plan
 from machin.rl.curve import CurveCallback
 from machin.rl.evaluation import open_envs, play
+from machin.rl.replicas import Replicas
 
 __all__ = ["EnvRunner"]
 
@@ -73,8 +78,18 @@ class EnvRunner:
             raise ConfigError("eval_env has no use without eval_every.")
         if warmup_steps is None:
             warmup_steps = 0 if agent.on_policy else agent.batch_size
-        if update_every is None:
-            update_every = 2_048 if agent.on_policy else 1
+        distributed.join()
+        ranks = distributed.world_size()
+        has_roles = ranks > 1 and isinstance(agent, Sampled)
+        acting = ranks - has_roles  # the ranks that step environments
+        if ranks > 1 and isinstance(env, VectorEnv):
+            raise ConfigError(
+                "with several ranks, env cannot be a vector environment, whose resets would take "
+                "them out of step. Pass an id or a function, with num_envs."
+            )
+        share = num_envs and math.ceil(num_envs / acting)
+        if num_envs and num_envs % acting and not distributed.rank():
+            logger.info("num_envs is rounded up, so that %d ranks have %d each.", acting, share)
         if agent.on_policy and updates > 1:
             raise ConfigError(
                 f"updates: {type(agent).__name__} uses up its rollout in one update. For more "
@@ -83,25 +98,30 @@ class EnvRunner:
         self.agent = agent
         self._owned = ExitStack()
         with self._owned, rng.fenced():  # on an error, close what was opened
-            envs = _open(adapt(env), num_envs, subprocess, self._owned)
+            envs = _open(adapt(env), share, subprocess, self._owned)
             agent.set_spaces(envs.observation_space, envs.action_space)
-            if eval_every is not None:
+            if eval_every is not None and not distributed.rank():
                 source = env if eval_env is None else eval_env
                 self._eval_envs = open_envs(source, eval_episodes, self._owned)
             self._owned = self._owned.pop_all()
         self._eval_episodes = eval_episodes
+        update_every = update_every or agent._default_update_every(envs.count * acting)
         mode = agent.compile if compile is None else compile
         plan = Plan(
             seed, warmup_steps, update_every, updates, log_every, eval_every, schedule_steps, mode
         )
-        self._collection = Collection(agent, envs, plan)
+        workload = ActorLearner if has_roles else Replicas if ranks > 1 else Collection
+        self._collection = workload(agent, envs, plan)
 
         own, defaults = list(callbacks), list[Callback]()
         if eval_every is not None:
             own.append(EvaluationCallback(self._evaluate, eval_every))
         if out is not None:
             name = describe(env)
-            train = vars(plan) | {"num_envs": envs.count, "eval_episodes": eval_episodes}
+            train = vars(plan) | {
+                "num_envs": num_envs or envs.count,
+                "eval_episodes": eval_episodes,
+            }
             train |= {"subprocess": subprocess}
             train |= {"checkpoint_every": checkpoint_every, "keep": keep, "out": out}
             self._record = ConfigCallback(
@@ -140,6 +160,8 @@ class EnvRunner:
         self.close()
 
     def _evaluate(self, state: State) -> dict[str, float]:
+        if state.rank:
+            return {}
         # The same episodes every time, so that versions are compared on equal terms.
         seeds = rng.derive(self._collection.seed, rng.Stream.VALIDATION, self._eval_episodes)
         returns = play(self.agent, self._eval_envs, seeds, state.fire)

@@ -58,7 +58,7 @@ def complete(config: Mapping[str, Any]) -> Config:
     cls = algorithm_of(config)
     filled = cls.generate_config(Config(config))
     filled["frame"] = cls.__name__ if cls in shipped().values() else writable(cls)
-    defaults = {"steps": 100_000, "seed": 0, "compile": "auto"}
+    defaults = {"steps": 100_000, "workers": 1, "seed": 0, "compile": "auto"}
     filled["train"] = train_section(filled.get("train"), EnvRunner, defaults)
     return Config({key: filled.get(key) for key in _SECTIONS})
 
@@ -76,7 +76,9 @@ def build_agent(config: Mapping[str, Any], device: str = "cpu") -> Algorithm:
 
 def build_runner(config: Config, device: str = "cpu") -> EnvRunner:
     """The runner for a complete config. It refuses to continue a run that had another."""
-    options = {key: value for key, value in config["train"].items() if key != "steps"}
+    options = {
+        key: value for key, value in config["train"].items() if key not in ("steps", "workers")
+    }
     if options["seed"] is not None:
         rng.seed(options["seed"])
     runner = EnvRunner(build_agent(config, device), config["env"], **options)

@@ -3,6 +3,7 @@
 from machin.supervised import models
 from machin.supervised.clipping import clip_grads
 from machin.supervised.data import Datasets, get_dataloaders_from_torchvision
+from machin.supervised.distributed_trainer import DistributedTrainer
 from machin.supervised.evaluator import Evaluator
 from machin.supervised.inference import eval_model, profile_inference, run_inference, warmup
 from machin.supervised.learner import Learner
@@ -18,6 +19,7 @@ from machin.supervised.metrics import (
 from machin.supervised.profiling import Profiler
 from machin.supervised.pruning import prune_l1_structured, prune_l1_unstructured
 from machin.supervised.runner import Runner
+from machin.supervised.sharding import DataloaderCreator
 from machin.supervised.standard import StandardLearner
 from machin.supervised.trainer import Trainer
 from machin.supervised.trainer_config import get_training_cfg
@@ -27,7 +29,9 @@ __all__ = [
     "MSE",
     "Accuracy",
     "AverageMeter",
+    "DataloaderCreator",
     "Datasets",
+    "DistributedTrainer",
     "EndpointError",
     "Evaluator",
     "FBetaMacro",

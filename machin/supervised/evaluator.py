@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from machin.arguments import checked
+from machin.distributed import alone, world_size
+from machin.distributed.collectives import exchange
 from machin.engine import Events, State
 from machin.supervised import feed
 from machin.supervised.batches import Pair, count_samples
 from machin.supervised.learner import Learner, checked_result
+from machin.supervised.sharding import shard
 from machin.supervised.tally import Tally
 
 __all__ = ["Evaluator"]
@@ -28,14 +31,24 @@ class Evaluator:
         feed.require_loader(loader, "evaluation")
         self.learner, self.loader = learner, loader
         self._tally, self._step = Tally(metrics), step or learner.eval_step
+        self._own_part: Any = None
 
-    def run(self, state: State | None = None) -> dict[str, Any]:
-        """The loss and each metric, by name. A runner passes its state, for the batches' events."""
-        learner, tally, batches = self.learner, self._tally, 0
-        state = State(fire=lambda event: None) if state is None else state
+    def run(self) -> dict[str, Any]:
+        """The loss and each metric, by name. No other rank takes part."""
+        with alone():
+            return self._run(self.loader, State(fire=lambda event: None))
+
+    def _run_in(self, state: State) -> dict[str, Any]:
+        """A runner's validation: the batches fire events, and the ranks share them."""
+        if self._own_part is None:
+            self._own_part = shard(self.loader) if world_size() > 1 else self.loader
+        return self._run(self._own_part, state)
+
+    def _run(self, loader: Any, state: State) -> dict[str, Any]:
+        learner, tally = self.learner, self._tally
         tally.reset(learner._device)
-        with feed.fenced(self.loader), learner._evaluating():
-            for batch in self.loader:
+        with feed.fenced(loader), learner._evaluating():
+            for batch in loader:
                 state.inputs, state.targets = learner._prepare(batch)
                 state.fire(Events.VALID_BATCH_BEGIN)
                 pair = state.inputs, state.targets
@@ -43,7 +56,6 @@ class Evaluator:
                 state.loss, state.outputs = result.get("loss"), result.get("outputs")
                 tally.add(result, state.targets, count_samples(*pair), learner._sums_losses)
                 state.fire(Events.VALID_BATCH_END)
-                batches += 1
-        if not batches:
+        if not sum(exchange(tally.samples)):
             raise feed.no_batches(self.loader, "evaluation")
         return tally.results()

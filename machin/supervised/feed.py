@@ -1,7 +1,9 @@
 """A loader's batches, pass after pass, from a position that can be saved."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -76,6 +78,7 @@ class Feed:
         self._passes = self._seen = 0
         self._iterator: Iterator[Any] | None = None
         self._ahead: Any = END
+        self._last: Any = END
         self._start: dict[str, Any] = {}
         self.length = self._measure()
 
@@ -95,8 +98,17 @@ class Feed:
     def _own_generators(self) -> list[Any]:
         return [generator.get_state() for generator in _generators(self.loader)]
 
-    def next(self) -> Any:
-        """The next batch, or END. After END a new pass begins."""
+    @property
+    def is_open(self) -> bool:
+        return self._iterator is not None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a sampler is known to give each rank other samples."""
+        return any(hasattr(part, "num_replicas") for part in _parts(self.loader))
+
+    def fetch(self) -> Any:
+        """The next batch of this pass, or END."""
         if self._iterator is None:
             self._start = {"global": rng.get_state(), "own": self._own_generators()}
             self._iterator = self._open()
@@ -104,13 +116,34 @@ class Feed:
         if batch is END:
             batch = next(self._iterator, END)
         if batch is not END:
-            self._seen += 1
-        elif self._seen:
-            self._passes, self._seen, self._iterator = self._passes + 1, 0, None
-        else:
+            self._seen, self._last = self._seen + 1, batch
+        elif not self._seen:
             self._iterator = None
             raise no_batches(self.loader, "train")
         return batch
+
+    def close(self) -> None:
+        self._passes, self._seen, self._iterator = self._passes + 1, 0, None
+
+    def next(self) -> Any:
+        """The next batch, or END. After END a new pass begins."""
+        if (batch := self.fetch()) is END:
+            self.close()
+        return batch
+
+    def stand_in(self) -> Any:
+        """Some batch, with the position left as it is."""
+        if self._last is END:  # a loader with a state_dict, just resumed
+            state = copy.deepcopy(self.state_dict())
+            with rng.fenced():
+                self._last = next(iter(self.loader))
+                self.load_state_dict(state)
+        return self._last
+
+    def restarted(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The state at the start of that pass, for other ranks than those that saved it."""
+        start = {"own": self._own_generators()}
+        return {"passes": state["passes"], "seen": 0, "length": None, "start": start}
 
     def ends(self) -> bool:
         """Whether that was the last batch of a pass, which is then closed. False if not known."""
@@ -147,7 +180,9 @@ class Feed:
             _set_generators(self.loader, state["now"])
         elif self._seen:
             self._iterator = self._open()
-            skipped = sum(1 for _ in zip(range(self._seen), self._iterator, strict=False))
+            skipped = 0
+            for batch in islice(self._iterator, self._seen):
+                skipped, self._last = skipped + 1, batch
             if skipped < self._seen or self.length != state["length"]:
                 raise CheckpointError(
                     f"the run was saved after batch {self._seen} of {state['length'] or 'a pass'}, "

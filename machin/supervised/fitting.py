@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from machin import rng
+from machin.distributed import world_size
 from machin.engine import State
 from machin.errors import CheckpointError, TrainingError
 from machin.log import logger
@@ -16,6 +18,7 @@ from machin.supervised.tally import Tally
 
 class Fitting:
     whole_epochs = True
+    meet_every = 4
 
     def __init__(
         self, learner: Learner, feed: Feed, tally: Tally, seed: int | None, epoch_length: int | None
@@ -35,6 +38,8 @@ class Fitting:
             return
         if "feed" not in saved:
             raise CheckpointError("the run in `out` is no supervised one.")
+        if saved["ranks"] != world_size():
+            saved = {**saved, "feed": self.feed.restarted(saved["feed"]), "tally": None}
         if saved["compile"] != self.learner.compile:
             logger.warning("the run keeps compile=%s, which it began with.", saved["compile"])
             self.learner.compile = saved["compile"]
@@ -68,28 +73,45 @@ class Fitting:
         self.tally.reset(self.learner._device)
         self._counting = True
 
+    def settings(self) -> dict[str, Any]:
+        return {
+            "seed": self._seed,
+            "epoch_length": self._epoch_length,
+            "metrics": [*self.tally.metrics],
+        }
+
+    def running(self) -> AbstractContextManager[None]:
+        """Encloses each `fit`."""
+        return nullcontext()
+
     def next_batch(self, state: State) -> bool:
-        batch = self.feed.next()
-        if batch is END and self._epoch_length:
-            batch = self.feed.next()
-        self.complete = batch is END
-        if self.complete:
-            return False
-        if not self._counting:
+        self.complete = not (self._take(state) or (self._epoch_length and self._take(state)))
+        if not (self.complete or self._counting):
             self._count()
-        state.inputs, state.targets = self.learner._prepare(batch)
-        return True
+        return not self.complete
+
+    def _take(self, state: State) -> bool:
+        """False at the end of a pass."""
+        if (batch := self.feed.next()) is not END:
+            state.inputs, state.targets = self.learner._prepare(batch)
+        return batch is not END
+
+    def _learn(self, inputs: Any, targets: Any) -> dict[str, Any]:
+        samples = count_samples(inputs, targets)
+        result = self.learner._learn(inputs, targets, samples)
+        self.tally.add(result, targets, samples, self.learner._sums_losses)
+        return result
+
+    def _pass_ends(self) -> bool:
+        return self.feed.ends()
 
     def train_batch(self, state: State) -> bool:
-        learner, inputs, targets = self.learner, state.inputs, state.targets
-        samples = count_samples(inputs, targets)
-        result = learner._learn(inputs, targets, samples)
+        result = self._learn(state.inputs, state.targets)
         state.loss, state.outputs = result.get("loss"), result.get("outputs")
         state.step += 1
-        self.tally.add(result, targets, samples, learner._sums_losses)
         if state.loss is not None and not math.isfinite(state.loss):
             raise TrainingError(f"the loss is {float(state.loss)}.")
-        self.complete = self.feed.ends()
+        self.complete = self._pass_ends()
         if self._epoch_length:
             self.complete = state.crossed(self._epoch_length)
         return self.complete

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
@@ -15,7 +16,7 @@ from machin.capture import watch
 from machin.capture.captured import Captured
 from machin.capture.optimizers import traced_step
 from machin.errors import ConfigError
-from machin.frame import TorchFramework, configs
+from machin.frame import TorchFramework, configs, persistence
 from machin.frame.calling import describe
 from machin.frame.losses import check_same_shape
 from machin.frame.optimizers import Optimizers
@@ -175,6 +176,20 @@ class Learner(TorchFramework, metaclass=Finishing):
     def _sums_losses(self) -> bool:
         return getattr(self.criterion, "reduction", None) == "sum"
 
+    @property
+    def _steps_by_hand(self) -> bool:
+        """Whether a hook takes the whole step, without `optimize`."""
+        return False
+
+    def _wrapped(self) -> list[nn.Module]:
+        """The models whose gradients DDP averages."""
+        return [
+            m
+            for top in self.top_models
+            for m in top.modules()
+            if isinstance(m, DistributedDataParallel)
+        ]
+
     def _prepare(self, batch: Any) -> Pair:
         (inputs, targets), device = self.split_batch(batch), self._device
         return batches.moved(inputs, device), batches.moved(targets, device)
@@ -200,6 +215,7 @@ class Learner(TorchFramework, metaclass=Finishing):
             "accumulate": self.accumulate > 1,
             "gradient_max": math.isfinite(self.gradient_max),
             'mixed_precision="fp16"': self.mixed_precision == "fp16",
+            "a run on several ranks": self._stepper.shared is not None and not self._wrapped(),
         }
         return [name for name, on in used.items() if on]
 
@@ -222,6 +238,8 @@ class Learner(TorchFramework, metaclass=Finishing):
         """Why the step cannot be captured, as far as that is known before tracing it."""
         if self._backward is not torch.autograd.backward:
             return "it has a custom backward function"
+        if self._stepper.shared is not None:
+            return "its gradients are averaged over ranks"
         if self.accumulate > 1:
             return "it accumulates gradients"
         return "fp16 needs loss scaling" if self.mixed_precision == "fp16" else None
@@ -257,6 +275,14 @@ class Learner(TorchFramework, metaclass=Finishing):
     def _evaluating(self) -> Iterator[None]:
         with evaluating(*self.top_models), self._autocast():
             yield
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        """A block whose batch counts in no statistic."""
+        before = [(buffer, buffer.clone()) for buffer in persistence.buffers(self)]
+        yield
+        for buffer, value in before:
+            buffer.detach().copy_(value)
 
     # TorchFramework's members.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from machin.arguments import Count, Positive, checked
+from machin.distributed.collectives import exchange
 from machin.errors import ConfigError
 from machin.frame.calling import describe, first
 
@@ -76,6 +77,16 @@ class Metric:
         alone.reset()
         alone.update(outputs, targets)
         return alone.compute()
+
+    def _over_ranks(self) -> float:
+        """`compute` for what all the ranks have seen."""
+        each = exchange(torch.as_tensor(self._totals, dtype=torch.float64).tolist())
+        totals = [
+            own for other in each if (own := torch.tensor(other, dtype=torch.float64)).numel()
+        ]
+        merged = copy.copy(self)
+        merged._totals = torch.stack(totals).sum(0) if totals else self._totals
+        return float(merged.compute())
 
     def state_dict(self) -> dict[str, Any]:
         return {"totals": self._totals}

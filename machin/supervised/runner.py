@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Adam
 
+from machin import distributed
 from machin.arguments import Count, Seed, checked, refuse_unknown, signature_of
 from machin.engine import (
     Callback,
@@ -31,6 +32,8 @@ from machin.supervised.feed import Feed
 from machin.supervised.fitting import Fitting
 from machin.supervised.learner import Learner
 from machin.supervised.monitor import Monitor, parse_monitor
+from machin.supervised.replicas import Replicas
+from machin.supervised.sharding import shard
 from machin.supervised.tally import Tally
 
 __all__ = ["Runner"]
@@ -94,7 +97,11 @@ class Runner:
         }
         shared = any(made is not dataloaders[name] for name, made in self._evaluators.items())
         tally = Tally(copy.deepcopy(metrics) if shared else metrics)
-        self._fitting = Fitting(self.learner, Feed(dataloaders["train"]), tally, seed, epoch_length)
+        distributed.join()
+        workload, loader = Fitting, dataloaders["train"]
+        if distributed.world_size() > 1:
+            workload, loader = Replicas, shard(loader)
+        self._fitting = workload(self.learner, Feed(loader), tally, seed, epoch_length)
 
         tallies = {"train": tally} | {name: item._tally for name, item in self._evaluators.items()}
         known: dict[str, bool | None] = {}
@@ -155,8 +162,9 @@ class Runner:
                 model.train()
         state = self.state
         state.steps_per_epoch = self._fitting._epoch_length or self._fitting.feed.length
-        self._engine.fit(max_steps or math.inf, max_epochs or (math.inf if max_steps else 1))
-        if not (state.finishing or state.stopping):
+        with self._fitting.running():
+            self._engine.fit(max_steps or math.inf, max_epochs or (math.inf if max_steps else 1))
+        if not (state.finishing or state.stopping or state.rank):
             logger.info("the run has %d epochs and %d steps already.", state.epoch, state.step)
         return state
 
@@ -190,7 +198,7 @@ class Runner:
         return {
             f"{split}_{name}": value
             for split, evaluator in self._evaluators.items()
-            for name, value in evaluator.run(state).items()
+            for name, value in evaluator._run_in(state).items()
         }
 
 

@@ -31,7 +31,7 @@ def complete(config: Mapping[str, Any]) -> Config:
     filled["frame"] = "Learner" if cls is Learner else writable(cls)
     filled["data"] = validate("data", filled.get("data"), dict[str, Any])
     filled["train"] = train_section(
-        filled.get("train"), Runner, {"epochs": None, "steps": None, "seed": 0}
+        filled.get("train"), Runner, {"epochs": None, "steps": None, "workers": 1, "seed": 0}
     )
     return Config({key: filled[key] for key in _SECTIONS})
 
@@ -68,7 +68,11 @@ def _metrics(given: Any) -> Any:
 
 def build_runner(config: Config, device: str = "cpu") -> Runner:
     """The runner for a complete config. It refuses to continue a run that had another."""
-    train = {key: value for key, value in config["train"].items() if key not in ("epochs", "steps")}
+    train = {
+        key: value
+        for key, value in config["train"].items()
+        if key not in ("epochs", "steps", "workers")
+    }
     if train["seed"] is not None:
         rng.seed(train["seed"])
     learner = learner_of(config).init_from_config(config, device)

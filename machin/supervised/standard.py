@@ -1,8 +1,10 @@
 """`StandardLearner`: a learner with a `train` method, and a hook for each kind of step."""
 
+import copy
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -108,7 +110,7 @@ class StandardLearner(Learner):
         inside = {"gradient_max": gradient_max != math.inf, "accumulate": accumulate > 1}
         inside |= {"mixed_precision": bool(mixed_precision), "compile": compile}
         for name, used in inside.items():
-            if used and self._overrides("__train_func__"):
+            if used and self._steps_by_hand:
                 raise ConfigError(f"{name} cannot reach inside an overridden __train_func__.")
         if isinstance(loss_fn, type):
             raise ConfigError(f"loss_fn is an instance, such as {loss_fn.__name__}().")
@@ -170,6 +172,10 @@ class StandardLearner(Learner):
     def _overrides(self, hook: str) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not vars(StandardLearner)[hook]
 
+    @property
+    def _steps_by_hand(self) -> bool:
+        return self._overrides("__train_func__")
+
     def _default_monitor(self, loaders: dict[str, Any], loss_fn: Any) -> str:
         """The first evaluated metric that knows its direction, or else a loss that is there."""
         for split, kind in (("valid", "val"), ("test", "test")):
@@ -216,12 +222,20 @@ class StandardLearner(Learner):
             clipping.release(self.model.parameters())
             # A hook that adds a loss as it is would otherwise keep every step's graph alive.
             self.train_running_loss = torch.as_tensor(self.train_running_loss).detach()
-        if self._overrides("__train_func__") and not self._stepper.reached:
+        if self._steps_by_hand and not self._stepper.reached:
             self._step_schedulers("batch")
         self._stepper.reached = False
         loss = (self.train_running_loss - before).reshape(())
         loss /= 1 if self._sums_losses else samples
         return {"loss": loss, "outputs": None}
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        kept = self.train_metrics, self.train_running_loss
+        self.train_metrics, self.train_running_loss = copy.deepcopy(kept)
+        with super()._without_trace():
+            yield
+        self.train_metrics, self.train_running_loss = kept
 
     def _clip(self, parameters: list[Tensor]) -> None:
         for parameter in parameters if self.clip_grads else ():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from machin.distributed.collectives import average_gradients
 from machin.errors import ConfigError
 
 
@@ -23,6 +24,8 @@ class Stepper:
     def __init__(self, learner: Any) -> None:
         self._learner = learner
         self.sizes: list[int] = []  # of the group's batches so far
+        # With several ranks: the samples of all of them in this batch, and this one's weight.
+        self.shared: tuple[int, float] | None = None
         self.reached = False  # whether `optimize` was called for this batch
         self._scaler: torch.amp.GradScaler | None = None
         self.shapes: list[Any] | None = None  # of the first batch: the only ones that are compiled
@@ -36,7 +39,7 @@ class Stepper:
         return self._scaler
 
     def begin(self, samples: int) -> None:
-        self.sizes.append(samples)
+        self.sizes.append(samples if self.shared is None else self.shared[0])
         self.reached = False
 
     def optimize(self, loss: Tensor, optimizer: Optimizer, backward: Callable[..., Any]) -> None:
@@ -48,6 +51,8 @@ class Stepper:
                 parameter.grad = None
         elif sizes[-1] != sizes[0] and not learner._sums_losses:
             loss = loss * (sizes[-1] / sizes[0])
+        if self.shared is not None:
+            loss = loss * self.shared[1]
         if self.scaler is not None:
             loss = self.scaler.scale(loss)
         if backward is torch.autograd.backward and len(learner.optimizers) > 1:
@@ -76,6 +81,9 @@ class Stepper:
         return self.end()
 
     def _step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        if self.shared is not None:
+            wrapped = {id(p) for model in self._learner._wrapped() for p in model.parameters()}
+            average_gradients([p for p in parameters if id(p) not in wrapped])
         if self.scaler is not None:
             self.scaler.unscale_(optimizer)
         if len(self.sizes) > 1 and not self._learner._sums_losses:

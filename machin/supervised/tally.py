@@ -8,12 +8,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from machin.checkpoint.tree import Encoder, has_state
+from machin.distributed import world_size
+from machin.distributed.collectives import exchange
 from machin.errors import CheckpointError, ConfigError, suggest
 from machin.frame.calling import describe
 from machin.log import logger
 from machin.supervised.batches import count_samples
-from machin.supervised.metrics import MAE, MSE, Accuracy, AverageMeter, EndpointError, FBetaMacro
+from machin.supervised.metrics import (
+    MAE,
+    MSE,
+    Accuracy,
+    AverageMeter,
+    EndpointError,
+    FBetaMacro,
+    Metric,
+)
 
+_ADDING = (Metric.update, FBetaMacro.update)  # their totals add up over ranks
 _NAMED: dict[str, Callable[[], Any]] = {
     "accuracy": Accuracy,
     "top5_accuracy": lambda: Accuracy(5),
@@ -124,16 +135,18 @@ class Tally:
 
     def __init__(self, metrics: Any) -> None:
         self.metrics = by_name(metrics)
+        self.samples = 0
         self._means: dict[str, AverageMeter] = {}
 
     def reset(self, device: Any) -> None:
-        self._means = {}
+        self.samples, self._means = 0, {}
         for metric in self.metrics.values():
             metric.reset()
             if isinstance(metric, nn.Module):
                 metric.to(device)
 
     def add(self, result: Mapping[str, Any], targets: Any, samples: int, summed: bool) -> None:
+        self.samples += samples
         for name, value in result.items():
             if name in ("outputs", "targets"):
                 continue
@@ -151,21 +164,40 @@ class Tally:
                 metric.update(result["outputs"], result.get("targets", targets))
 
     def results(self) -> dict[str, Any]:
-        found: dict[str, Any] = {name: meter.avg for name, meter in self._means.items()}
+        """With several ranks, every one calls this and gets the results of all."""
+        # Each number with its weight.
+        own: dict[str, Any] = {name: (m.avg, m.count) for name, m in self._means.items()}
+        found: dict[str, Any] = {}
         for name, metric in self.metrics.items():
-            value = metric.compute()
-            for key, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
-                is_number = isinstance(part, Tensor) and part.numel() == 1
-                found[name if key is None else f"{name}_{key}"] = part.item() if is_number else part
-        return found
+            if world_size() > 1 and isinstance(metric, Metric) and type(metric).update in _ADDING:
+                found[name] = metric._over_ranks()
+            elif self.samples or isinstance(metric, _Ignite) or comes_from(metric, "torchmetrics"):
+                value = metric.compute()  # those two libraries add up the ranks themselves
+                for key, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
+                    label = name if key is None else f"{name}_{key}"
+                    if isinstance(part, int | float) or getattr(part, "shape", None) in ((), (1,)):
+                        own[label] = float(part), self.samples
+                    else:
+                        found[label] = part
+        each = exchange(own)
+        means = {}
+        for name in dict.fromkeys(name for numbers in each for name in numbers):
+            pairs = [numbers[name] for numbers in each if name in numbers]
+            total = sum(weight for _, weight in pairs)
+            means[name] = (
+                sum(v * w / total for v, w in pairs) if pairs[1:] and total else pairs[0][0]
+            )
+        return means | found
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "samples": self.samples,
             "means": {name: meter.state_dict() for name, meter in self._means.items()},
             "metrics": {name: _state_of(metric) for name, metric in self.metrics.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.samples = state["samples"]
         self._means = {name: AverageMeter() for name in state["means"]}
         for name, meter in self._means.items():
             meter.load_state_dict(state["means"][name])

@@ -71,8 +71,8 @@ class Trainer:
     ) -> None:
         self._settings = parse_settings(cfg)
         warn_of_near_misses(cfg)
-        self._check_distribution()
         self.cfg, self.model = Config(cfg), model
+        self._check_distribution()
         self.train_loader, self.val_loader = train_loader, val_loader
         self._metric, self._progress, self._callbacks = metric, progress, list(callbacks)
         self.runner: Runner | None = None
@@ -80,7 +80,7 @@ class Trainer:
 
     def _check_distribution(self) -> None:
         if self._settings.DISTRIBUTED.USE:
-            raise ConfigError("DISTRIBUTED.USE is true, but Trainer runs in one process.")
+            raise ConfigError("DISTRIBUTED.USE is true, which needs a DistributedTrainer.")
 
     @checked
     def train(
@@ -95,8 +95,13 @@ class Trainer:
 
         `start_iteration` is the number that count as done already.
         """
-        cfg = self._settings = parse_settings(self.cfg)
+        self._settings = parse_settings(self.cfg)
         self._check_distribution()
+        return self._train(loss_fn, optimizer, scheduler, total_iterations, start_iteration)
+
+    def _train(self, *arguments: Any) -> State:
+        cfg = self._settings
+        loss_fn, optimizer, scheduler, total_iterations, start_iteration = arguments
         by_steps = cfg.NUM_STEPS is not None
         total = total_iterations or cfg.NUM_STEPS or cfg.EPOCHS
         if total is None or (start_iteration or 0) > total:
@@ -116,10 +121,13 @@ class Trainer:
 
         return runner.fit(max_steps=total) if by_steps else runner.fit(total)
 
+    def _place(self) -> None:
+        if self._settings.DEVICE is not None:
+            self.model.to(_device(self._settings.DEVICE))
+
     def _learner(self, loss_fn: Any, optimizer: Any, scheduler: Any) -> ScaledLearner:
         cfg, model = self._settings, self.model
-        if cfg.DEVICE is not None:
-            model.to(_device(cfg.DEVICE))
+        self._place()
         if loss_fn is None:
             home = None if cfg.CRITERION.CUSTOM else nn
             loss_fn = _build("CRITERION", cfg.CRITERION, nn.Module, home)
@@ -181,7 +189,8 @@ class Trainer:
         )
         present = EventDispatcher()._serving(self._callbacks)
         if cfg.CKPT_DIR is None:
-            logger.info("CKPT_DIR is not set, so this run is not saved.")
+            if not runner.state.rank:
+                logger.info("CKPT_DIR is not set, so this run is not saved.")
         elif not any(isinstance(callback, CheckpointCallback) for callback in present):
             steps = cfg.CKPT_INTERVAL if by_steps else None
             epochs = None if steps else cfg.CKPT_INTERVAL or 1
@@ -194,7 +203,7 @@ class Trainer:
 
 
 def log_loss(state: State, every: int) -> None:
-    if state.crossed(every) and state.loss is not None:
+    if state.crossed(every) and state.loss is not None and not state.rank:
         logger.info("epoch %d, step %d: loss %.4g", state.epoch + 1, state.step, float(state.loss))
 
 

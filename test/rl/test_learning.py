@@ -32,6 +32,16 @@ CASES = [
     ),
     ("MADDPG", "mixed", PAIR, 900),
     ("A2C", "discrete", ROLLOUT | {"actor_learning_rate": 0.01}, 1500),
+    ("A3C", "discrete", ROLLOUT | {"actor_learning_rate": 0.01}, 1500),
+    ("IMPALA", "discrete", ROLLOUT | {"actor_learning_rate": 0.01}, 1500),
+    ("DQNApex", "discrete", VALUE | {"reward_future_steps": 2}, 300),
+    ("DDPGApex", "box", PAIR | {"reward_future_steps": 1}, 600),
+    (
+        "ARS",
+        "discrete",
+        {"model_kwargs": [{"hidden": []}], "noise_std": 1, "learning_rate": 1},
+        3000,
+    ),
     ("PPO", "multi", ROLLOUT | {"actor_learning_rate": 0.01}, 1500),
     ("TRPO", "discrete", ROLLOUT, 2000),
     (
@@ -52,7 +62,8 @@ def test_no_algorithm_is_left_out():
 )
 def test_algorithm_finds_the_optimum(name, actions, settings, steps):
     env, cls = env_for(name, actions=actions), runs.shipped()[name]
-    agent = cls.init_from_config({"env": env, "frame_config": settings | {"batch_size": 64}})
+    settings = settings if name == "ARS" else settings | {"batch_size": 64}
+    agent = cls.init_from_config({"env": env, "frame_config": settings})
     assert fmean(evaluate(agent, env, 20)) < -0.2
     every = 128 if cls.on_policy else 2
     EnvRunner(agent, env, seed=0, num_envs=8, update_every=every, progress=False).fit(steps)

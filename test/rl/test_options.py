@@ -42,7 +42,9 @@ def config_for(name, options, folder, **env):
     )
     settings = {"batch_size": 8, "model_kwargs": list(itertools.islice(sized, len(models)))}
     settings |= dict.fromkeys(("normalize_state", "normalize_reward"), "normalized" in options)
-    if not cls.on_policy:
+    if name == "ARS":
+        settings = {"model_kwargs": [{"hidden": []}], "directions": 2, "noise_std": 0.5}
+    elif not cls.on_policy:
         settings["replay_size"] = 22  # so that the ring wraps, and not between steps
         settings["reward_future_steps"] = 3 if "steps" in options else 1
         settings["prioritized"] = "priorities" in options
@@ -94,7 +96,7 @@ def test_options_combine(
         assert env.action_space.contains(action)
     np.testing.assert_equal(action, whole.predict(observation))
 
-    if "captured" in options:
+    if "captured" in options and name != "ARS":
         captured = train(48, compile=True)
         assert len(graphs) >= 2
         assert "runs eagerly" not in caplog.text
@@ -105,7 +107,7 @@ def test_options_combine(
 
 @pytest.mark.parametrize("name", runs.shipped())
 def test_every_shipped_algorithm_passes_check_framework(name, tmp_path):
-    actions = "discrete" if name in ("DQN", "DQNPer", "RAINBOW") else "box"
+    actions = "discrete" if name in ("DQN", "DQNPer", "DQNApex", "RAINBOW") else "box"
     config = config_for(name, ["normalized", "steps", "priorities"], tmp_path, actions=actions)
     config["frame_config"] |= {"target_entropy": "auto"} if name == "SAC" else {}
     assert check_framework(runs.shipped()[name], config=config, steps=1) is None

@@ -54,7 +54,7 @@ class CheckpointCallback(Callback):
         if state.step and state.saved_step != state.step:  # interrupted
             self._save(state)
         self._prune(state)
-        if state.interrupted and state.step:
+        if state.interrupted and state.step and not state.rank:
             logger.info("interrupted, and saved at step %s in %s.", f"{state.step:,}", state.out)
         if self.metric is not None and not self._best and state.finishing:
             logger.warning("no epoch had the metric %s, so no version is the best.", self.metric)
@@ -77,7 +77,7 @@ class CheckpointCallback(Callback):
 
     def _prune(self, state: State) -> None:
         state.framework.wait_for_save()  # nothing is deleted before its successor is committed
-        if self._unpruned and self.keep is not None and state.out is not None:
+        if self._unpruned and self.keep is not None and state.out is not None and not state.rank:
             best = {"best": self.keep_best, "metric": self.metric} if self._ranked else {}
             prune(state.out / CHECKPOINTS, last=self.keep, mode=self.mode, **best)  # type: ignore[arg-type]
         self._unpruned = False

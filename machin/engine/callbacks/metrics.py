@@ -22,6 +22,8 @@ class MetricsCallback(Callback):
     A resumed run first drops the rows written after its checkpoint, so each stands once.
     """
 
+    every_rank = False
+
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._size = 0

@@ -23,6 +23,8 @@ class ProgressCallback(Callback):
     Where stderr is no terminal, it logs a line every ten seconds instead.
     """
 
+    every_rank = False
+
     @checked
     def __init__(self, metrics: Sequence[str] = ("loss",)) -> None:
         self._latest: dict[str, float | None] = dict.fromkeys(metrics)

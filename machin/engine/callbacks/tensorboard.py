@@ -22,6 +22,8 @@ class TensorboardCallback(Callback):
     `state.writer` is the `SummaryWriter`.
     """
 
+    every_rank = False
+
     @checked
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, every: Count = 50) -> None:
         try:

@@ -2,12 +2,16 @@
 
 from machin.frame.algorithm import Algorithm
 from machin.frame.algorithms.a2c import A2C
+from machin.frame.algorithms.a3c import A3C
+from machin.frame.algorithms.apex import DDPGApex, DQNApex
+from machin.frame.algorithms.ars import ARS
 from machin.frame.algorithms.ddpg import DDPG
 from machin.frame.algorithms.ddpg_per import DDPGPer
 from machin.frame.algorithms.dqn import DQN
 from machin.frame.algorithms.dqn_per import DQNPer
 from machin.frame.algorithms.gail import GAIL
 from machin.frame.algorithms.hddpg import HDDPG
+from machin.frame.algorithms.impala import IMPALA
 from machin.frame.algorithms.maddpg import MADDPG
 from machin.frame.algorithms.ppo import PPO
 from machin.frame.algorithms.rainbow import RAINBOW
@@ -18,10 +22,13 @@ from machin.frame.base import TorchFramework
 
 __all__ = [
     "A2C",
+    "A3C",
+    "ARS",
     "DDPG",
     "DQN",
     "GAIL",
     "HDDPG",
+    "IMPALA",
     "MADDPG",
     "PPO",
     "RAINBOW",
@@ -29,7 +36,9 @@ __all__ = [
     "TD3",
     "TRPO",
     "Algorithm",
+    "DDPGApex",
     "DDPGPer",
+    "DQNApex",
     "DQNPer",
     "TorchFramework",
 ]

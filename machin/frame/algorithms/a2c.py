@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from machin.arguments import Count, Finite, Fraction, Natural, NonNegative, checked
+from machin.distributed.collectives import standardized_over_ranks
 from machin.env.actions import MASK
 from machin.errors import ConfigError
 from machin.frame.acting import act
@@ -90,7 +91,9 @@ class A2C(Algorithm):
 
     def _policy_loss(self, batch: Batch, log_prob: Tensor, entropy: Tensor | None) -> Tensor:
         advantage = batch.advantage
-        if self.normalize_advantage and len(advantage) > 1:
+        if self.normalize_advantage and self._replicated:
+            advantage = standardized_over_ranks(advantage)
+        elif self.normalize_advantage and len(advantage) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         loss = self._surrogate(log_prob, batch.old_log_prob, advantage)
         # A bonus of 0 is left out, because its backward pass is not free.
@@ -161,11 +164,17 @@ class A2C(Algorithm):
                 error = td_target(batch.reward, next_value, batch.terminal, self.discount) - value
                 ended = batch.terminal | batch.truncated
                 parts.append((value, error, ended, batch.env, self._score(batch)[0]))
-        value, error, ended, env, log_prob = map(torch.cat, zip(*parts, strict=True))
-        advantage = gae(error, ended, env, self.discount * self.gae_lambda)
+        columns = map(torch.cat, zip(*parts, strict=True))
+        scored = Batch(zip(("value", "error", "ended", "env", "log_prob"), columns, strict=True))
+        advantage, target = self._targets(rows, scored)
         self.replay_buffer.annotate(
-            rows, advantage=advantage, value_target=value + advantage, old_log_prob=log_prob
+            rows, advantage=advantage, value_target=target, old_log_prob=scored.log_prob
         )
+
+    def _targets(self, rows: Tensor, scored: Batch) -> tuple[Tensor, Tensor]:
+        """The advantages and the value targets."""
+        advantage = gae(scored.error, scored.ended, scored.env, self.discount * self.gae_lambda)
+        return advantage, scored.value + advantage
 
     def _minibatches(self, rows: Tensor) -> Iterator[Tensor]:
         for _ in range(self.epochs or self._steps_per_update(len(rows))):

@@ -74,15 +74,20 @@ class TRPO(A2C):
         log_prob, entropy = self._score(batch)
         batch.old_log_prob = log_prob.detach()
         loss = self._policy_loss(batch, log_prob, entropy)
-        if not math.isfinite(before := loss.item()):
+        if not math.isfinite(before := self._over_ranks(loss).item()):
             raise TrainingError(f"policy_loss is {before} in update {self.update_count + 1}.")
         if self.visualize:
             self.visualize_model(loss, "actor", self.visualize_dir)
         unmoved = {"policy_loss": before, "kl": 0.0}
         if not move:
             return unmoved
-        fisher = fisher_product(sampled_kl(log_prob, batch.old_log_prob), weights, self.damping)
-        direction = conjugate_gradient(fisher, -_grad(loss, weights), self.conjugate_iterations)
+        own = fisher_product(sampled_kl(log_prob, batch.old_log_prob), weights, self.damping)
+
+        def fisher(vector: Tensor) -> Tensor:
+            return self._over_ranks(own(vector))
+
+        slope = self._over_ranks(_grad(loss, weights))
+        direction = conjugate_gradient(fisher, -slope, self.conjugate_iterations)
         if not (curvature := direction.dot(fisher(direction)).item()) > 0:
             return unmoved
         step = direction * math.sqrt(2 * self.kl_max_delta / curvature)
@@ -97,8 +102,8 @@ class TRPO(A2C):
         for halvings in range(self.line_search_backtracks):
             _assign(weights, start + step * 0.5**halvings)
             log_prob, entropy = self._score(batch)
-            loss = self._policy_loss(batch, log_prob, entropy).item()
-            kl = sampled_kl(log_prob, batch.old_log_prob).item()
+            loss = self._over_ranks(self._policy_loss(batch, log_prob, entropy)).item()
+            kl = self._over_ranks(sampled_kl(log_prob, batch.old_log_prob)).item()
             if kl <= self.kl_max_delta and loss < before:
                 return {"policy_loss": loss, "kl": kl}
         _assign(weights, start)

@@ -195,7 +195,7 @@ class Buffer:
         except TypeError:  # a device or a dtype that NumPy lacks
             self._arrays = {}
         views = (self._arrays[name,].reshape(-1) for name in _SCALARS if (name,) in self._arrays)
-        self._scalars = list(map(memoryview, views))
+        self._scalars = [memoryview(view) for view in views]
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self.buffer_size, *like.shape[1:])

@@ -1,0 +1,102 @@
+"""What every rank calls at the same point. Only tensors travel, and nothing is pickled."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from machin.distributed.group import rank, talking, world_size
+
+_SHORT = 248  # a message up to this length takes one round instead of two
+
+
+def on_cpu() -> Any:
+    """A group that carries CPU tensors. One that the user made for NCCL alone does not."""
+    return None if "gloo" in dist.get_backend_config() else _gloo_beside(dist.group.WORLD)
+
+
+@functools.cache
+def _gloo_beside(world: Any) -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def _gather_bytes(data: bytes, size: int) -> list[bytes]:
+    own = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+    parts = [torch.empty_like(own) for _ in range(world_size())]
+    with talking():
+        dist.all_gather(parts, own, on_cpu())
+    return [part.numpy().tobytes() for part in parts]
+
+
+def exchange(value: Any = None) -> list[Any]:
+    """Every rank's value, by rank. Values travel as JSON."""
+    if world_size() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    heads = _gather_bytes(len(text).to_bytes(8) + text, 8 + _SHORT)
+    longest = max(int.from_bytes(head[:8]) for head in heads)
+    texts = [head[8:] for head in heads] if longest <= _SHORT else _gather_bytes(text, longest)
+    return [json.loads(text) for text in texts]
+
+
+def from_first(value: Any) -> Any:
+    """Rank 0's value."""
+    if world_size() == 1:
+        return value
+    text = bytearray(b"" if rank() else json.dumps(value).encode())
+    data = torch.frombuffer(text.ljust(exchange(len(text))[0]), dtype=torch.uint8)
+    copy_from_first([data])
+    return json.loads(data.numpy().tobytes())
+
+
+def _together(tensors: Iterable[Tensor], operation: Any) -> None:
+    """Apply a collective in place, once per dtype and device: a call costs up to milliseconds."""
+    kinds: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        kinds[tensor.dtype, tensor.device].append(tensor.detach())
+    for group in kinds.values():
+        flat = torch.cat([tensor.flatten() for tensor in group])
+        with talking():
+            operation(flat, on_cpu() if flat.is_cpu else None)
+        for tensor, part in zip(group, flat.split([t.numel() for t in group]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    _together(tensors, lambda flat, group: dist.broadcast(flat.view(torch.uint8), 0, group))
+
+
+def add_up(tensors: Iterable[Tensor]) -> None:
+    _together(tensors, lambda flat, group: dist.all_reduce(flat, group=group))
+
+
+def average(tensor: Tensor) -> Tensor:
+    """The mean over the ranks, without a gradient."""
+    add_up([total := tensor.detach().clone()])
+    return total / world_size()
+
+
+def standardized_over_ranks(values: Tensor) -> Tensor:
+    """With the mean and the sample deviation of all the ranks' values."""
+    wide = values.double()
+    add_up([sums := torch.stack([wide.new_tensor(wide.numel()), wide.sum(), wide.square().sum()])])
+    count, mean = sums[0], sums[1] / sums[0]
+    deviation = ((sums[2] - count * mean.square()).clamp(min=0) / (count - 1)).sqrt()
+    return ((wide - mean) / (deviation + 1e-8)).to(values.dtype)
+
+
+def average_gradients(parameters: Sequence[Tensor]) -> None:
+    """A gradient that no rank has stays None, so that its optimizer still leaves it alone."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not trained:
+        return
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
+    present = grads[0].new_tensor([parameter.grad is not None for parameter in trained])
+    add_up([*grads, present])
+    for parameter, grad, count in zip(trained, grads, present.tolist(), strict=True):
+        parameter.grad = grad.div_(world_size()) if count else None

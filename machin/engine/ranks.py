@@ -1,0 +1,70 @@
+"""Keeping the engines of several ranks in step."""
+
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from machin.checkpoint.storage import reporting
+from machin.config.files import writable
+from machin.config.mapping import differences
+from machin.distributed import rank
+from machin.distributed.collectives import exchange, from_first
+from machin.engine.events import State
+from machin.errors import ConfigError
+from machin.frame import TorchFramework
+
+
+class Agreement:
+    """A wish to stop, or a signal, takes effect on every rank at once: at the next meeting."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._wished = self._stopping = state.stopping
+        self.signalled = False
+
+    def settle(self, meeting: bool) -> None:
+        state = self._state
+        self._wished |= state.stopping
+        if meeting:
+            wishes, signals = zip(*exchange([self._wished, self.signalled]), strict=True)
+            self._stopping, state.interrupted = any(wishes), any(signals)
+        state.stopping = self._stopping
+
+
+def require_one_config(framework: TorchFramework, settings: Mapping[str, Any]) -> None:
+    plain = (bool, int, float, str)
+    own = {
+        "frame": type(framework).__name__,
+        "frame_config": (framework._saving.config or {}).get("frame_config"),
+        **{
+            k.lstrip("_"): v for k, v in vars(framework).items() if type(v) in plain and k != "role"
+        },
+        "parameters": [sum(p.numel() for p in m.parameters()) for m in framework.top_models],
+        "optimizers": {str(i): item.defaults for i, item in enumerate(framework.optimizers)},
+        "train": settings,
+    }
+    first, *others = exchange(writable(own, describe=True))
+    for number, other in enumerate(others, 1):
+        if lines := differences(first, other):
+            raise ConfigError(
+                f"rank {number} has another config than rank 0:\n  " + "\n  ".join(lines)
+            )
+
+
+def require_one_directory(out: Path | None) -> None:
+    """Rank 0 leaves a token that each of the others must be able to read."""
+    token = secrets.token_hex(8)
+    if out is not None and not rank():
+        with reporting(f"{out} cannot be written"):
+            (out / f".{token}").touch()
+    token = from_first(token)
+    seen = exchange(None if out is None else (out / f".{token}").exists())
+    if out is not None and not rank():
+        (out / f".{token}").unlink()
+    if len(set(seen)) > 1:
+        blind = next(number for number, sees in enumerate(seen) if sees != seen[0])
+        raise ConfigError(
+            f"rank {blind} does not see the run directory of rank 0. Every rank needs the same "
+            "`out`, on a file system that all the machines share."
+        )

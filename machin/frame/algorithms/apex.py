@@ -1,0 +1,55 @@
+"""Ape-X: many samplers feed one prioritised buffer (Horgan et al., 2018)."""
+
+from typing import Any
+
+from machin.arguments import Count, Fraction, NonNegative, checked
+from machin.frame.algorithms.ddpg_per import DDPGPer
+from machin.frame.algorithms.dqn_per import DQNPer
+from machin.frame.sampled import Sampled
+
+__all__ = ["DDPGApex", "DQNApex"]
+
+
+class DQNApex(Sampled, DQNPer):
+    """Sampler i of N keeps the epsilon `epsilon_base ** (1 + epsilon_alpha * i / (N - 1))`."""
+
+    _acting_models = ("qnet",)
+
+    @checked
+    def __init__(
+        self,
+        *args: Any,
+        reward_future_steps: Count = 3,
+        epsilon_base: Fraction = 0.4,
+        epsilon_alpha: NonNegative = 7.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(*args, reward_future_steps=reward_future_steps, **options)
+        self.epsilon_base, self.epsilon_alpha = epsilon_base, epsilon_alpha
+
+    def _take_role(self, rank: int, samplers: int) -> None:
+        super()._take_role(rank, samplers)
+        if rank and "epsilon" not in self._schedules:
+            place = (rank - 1) / max(1, samplers - 1)
+            self.epsilon = self.epsilon_base ** (1 + self.epsilon_alpha * place)
+
+    def _decay(self, steps: int) -> None:
+        if self.role is None:
+            super()._decay(steps)
+
+
+class DDPGApex(Sampled, DDPGPer):
+    """Every sampler explores with the same noise."""
+
+    _acting_models = ("actor",)
+
+    @checked
+    def __init__(
+        self,
+        *args: Any,
+        reward_future_steps: Count = 3,
+        exploration_noise: Fraction = 0.3,
+        **options: Any,
+    ) -> None:
+        options |= {"exploration_noise": exploration_noise}
+        super().__init__(*args, reward_future_steps=reward_future_steps, **options)

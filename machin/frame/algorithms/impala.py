@@ -1,0 +1,63 @@
+"""IMPALA: actor-critic on the rollouts of older policies (Espeholt et al., 2018)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from machin.arguments import Count, Positive, checked
+from machin.errors import ConfigError
+from machin.frame.algorithms.a2c import A2C
+from machin.frame.buffers import Batch
+from machin.frame.calling import as_column, rows_of
+from machin.frame.losses import vtrace
+from machin.frame.sampled import Sampled
+
+__all__ = ["IMPALA"]
+
+
+class IMPALA(Sampled, A2C):
+    """A2C with V-trace. Each transition carries `action_log_prob`, from the policy that acted.
+
+    `rho_max` limits the importance weights of the errors, and `trace_max` those of the traces.
+    """
+
+    _acting_models = ("actor",)
+
+    @checked
+    def __init__(
+        self,
+        *args: Any,
+        rho_max: Positive = 1.0,
+        trace_max: Positive = 1.0,
+        epochs: Count | None = 1,
+        normalize_advantage: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(*args, epochs=epochs, normalize_advantage=normalize_advantage, **options)
+        self.rho_max, self.trace_max = rho_max, trace_max
+
+    def policy(self, state: Mapping[str, Tensor], explore: bool) -> dict[str, Tensor]:
+        if not explore:
+            return super().policy(state, explore)
+        if not isinstance(output := self._sample(state), tuple | list) or len(output) < 2:
+            raise ConfigError("the actor must return (action, log-probability, entropy).")
+        log_prob = as_column(output[1], rows_of(state), "the actor's log-probability")
+        return {"action": output[0], "action_log_prob": log_prob}
+
+    def _targets(self, rows: Tensor, scored: Batch) -> tuple[Tensor, Tensor]:
+        acted = self.replay_buffer._columns.get(("action_log_prob",))
+        if acted is None:
+            raise ConfigError("IMPALA needs action_log_prob in each transition.")
+        ratio = torch.exp(scored.log_prob - acted[rows].reshape(-1, 1).to(scored.log_prob))
+        trace = self.gae_lambda * ratio.clamp(max=self.trace_max)
+        correction, advantage = vtrace(
+            scored.error,
+            ratio.clamp(max=self.rho_max),
+            trace,
+            scored.ended,
+            scored.env,
+            self.discount,
+        )
+        return advantage, scored.value + correction

@@ -1,0 +1,109 @@
+"""Supervised learning in which every rank takes a part of each batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import xxhash
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from machin import rng
+from machin.distributed import messages, rank, world_size
+from machin.distributed.collectives import copy_from_first, exchange
+from machin.engine import State
+from machin.errors import ConfigError
+from machin.frame import persistence
+from machin.supervised import batches
+from machin.supervised.feed import END
+from machin.supervised.fitting import Fitting
+
+
+class _Wrapper(DistributedDataParallel):
+    def __getattr__(self, name: str) -> Any:
+        """A user's step may read the attributes of the model inside."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+
+def wrap(model: nn.Module) -> nn.Module:
+    return model if isinstance(model, DistributedDataParallel) else _Wrapper(model)
+
+
+class Replicas(Fitting):
+    """Before each step the ranks say how many samples they have, and are weighted by that.
+
+    A rank that has run out steps on a stand-in with the weight 0, so that no other waits for it.
+    """
+
+    _weight = 1.0
+    _idle = False
+
+    def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
+        super().begin(max_steps, saved)
+        if saved is None:
+            copy_from_first(persistence.weights(self.learner))
+            rng.part_ways(rank())
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        learner = self.learner
+        with ExitStack() as stack:
+            stack.callback(setattr, learner._stepper, "shared", None)
+            if learner._steps_by_hand:  # only DDP gets between its backward pass and its step
+                stack.callback(setattr, learner, "model", learner.model)
+                learner.model = wrap(learner.model)
+                for parameter in learner.model.parameters():
+                    if parameter.requires_grad:
+                        stack.enter_context(parameter.register_hook(self._weighted))
+            yield
+
+    def _weighted(self, gradient: Tensor) -> Tensor:
+        return gradient * self._weight
+
+    def _take(self, state: State) -> bool:
+        first, learner = not self.feed.is_open, self.learner
+        batch = self.feed.fetch()
+        self._idle, own = batch is END, 0
+        if not self._idle:
+            state.inputs, state.targets = learner._prepare(batch)
+            own = batches.count_samples(state.inputs, state.targets)
+        marks = _digest(batch) if first else None
+        counts, marks = zip(*exchange([own, marks]), strict=True)
+        if first and len(set(marks)) == 1 and not self.feed.is_split:
+            raise ConfigError(
+                "every rank got the same first batch, so each sample would count several times. "
+                "Give each rank its own part of the data, or use a plain DataLoader."
+            )
+        if not (total := sum(counts)):
+            self.feed.close()
+            return False
+        if self._idle:
+            state.inputs, state.targets = learner._prepare(self.feed.stand_in())
+        self._weight = world_size() * (min(own, 1) if learner._sums_losses else own / total)
+        learner._stepper.shared = total, 1.0 if learner._steps_by_hand else self._weight
+        return True
+
+    def _learn(self, inputs: Any, targets: Any) -> dict[str, Any]:
+        if not self._idle:
+            return super()._learn(inputs, targets)
+        with rng.fenced(), self.learner._without_trace():
+            return self.learner._learn(inputs, targets, batches.count_samples(inputs, targets))
+
+    def _pass_ends(self) -> bool:
+        return False  # another rank may have more
+
+    def end_epoch(self, state: State) -> None:
+        copy_from_first(persistence.buffers(self.learner))  # validate the model that is saved
+        super().end_epoch(state)
+
+
+def _digest(batch: Any) -> str:
+    tensors = [leaf for leaf in batches.leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]
+    return xxhash.xxh3_64_hexdigest(
+        messages.as_bytes(tensors).numpy() if tensors else repr(batch).encode()
+    )
