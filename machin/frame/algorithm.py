@@ -25,7 +25,7 @@ from machin.frame import acting, configs, persistence
 from machin.frame import schedules as scheduling
 from machin.frame.base import TorchFramework
 from machin.frame.buffers import Batch, Buffer, PrioritizedBuffer
-from machin.frame.buffers.batch import as_batch, as_episode
+from machin.frame.buffers.batch import as_batch, as_episode, require_finite
 from machin.frame.optimizers import LearningRate, Optimizers
 from machin.model.features import observation_parts
 from machin.model.greedy import batch_norms
@@ -298,6 +298,9 @@ class Algorithm(TorchFramework, metaclass=Finishing):
     def store_batch(self, batch: Mapping[str, Any]) -> None:
         """Store one transition per environment. The other `store_` methods come through here."""
         batch = batch if isinstance(batch, Batch) and "env" in batch else as_batch(batch)
+        if self.state_normalizer is not None:  # one such value would spoil its statistics for good
+            for key, value in batch["state"].items():
+                require_finite(value, f"state[{key!r}]")
         self.replay_buffer.store_batch(batch)
         if self.state_normalizer is not None:
             self.state_normalizer.observe(batch["state"])
@@ -339,7 +342,9 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         for key, part in parts.items():
             is_float = isinstance(part, spaces.Box) and part.dtype.kind == "f" and key != MASK
             if self.state_normalizer is not None and is_float:
-                self.state_normalizer.prepare(key, part.shape or (1,))
+                self.state_normalizer.prepare(
+                    self.state_normalizer._key(key, parts), part.shape or (1,)
+                )
 
     def advance(self, steps: int = 0, progress: float | None = None) -> None:
         """Count environment steps, and move the `schedules` to `progress`, from 0 to 1."""

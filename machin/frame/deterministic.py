@@ -55,6 +55,23 @@ def counts_if_indices(
     return () if size == stored[0].numel() else (size,)
 
 
+def check_discrete(
+    stored: Tensor, counts: Counts, actor: nn.Module, state: Mapping[str, Tensor]
+) -> None:
+    indices = stored.reshape(len(stored), -1)
+    if indices.shape[1] != len(counts):
+        raise ConfigError("an action of several indices needs its space. Call set_spaces.")
+    if ((indices < 0) | (indices >= indices.new_tensor(counts))).any():
+        raise ConfigError(f"a stored action is no index below {', '.join(map(str, counts))}.")
+    with torch.no_grad(), evaluating(actor.modules()):
+        _require_probabilities(actor_outputs(actor, state)[0])
+
+
+def _require_probabilities(output: Tensor) -> None:
+    if output.min() < 0:
+        raise ConfigError("discrete actions need an actor that returns probabilities.")
+
+
 def as_taken(stored: Tensor, counts: Counts) -> Tensor:
     """A stored action as a critic takes it."""
     if counts:
@@ -99,7 +116,5 @@ def with_extras(main: Tensor, extras: Any) -> Any:
 
 def discrete(outputs: tuple[Any, ...], space: Space[Any] | None, explore: bool) -> tuple[Any, ...]:
     """What `act_discrete` and `act_discrete_with_noise` return."""
-    probs = outputs[0]
-    if probs.min() < 0:
-        raise ConfigError("discrete actions need an actor that returns probabilities.")
+    _require_probabilities(probs := outputs[0])
     return (actions.draw if explore else actions.best)(probs, counts_for(probs, space)), *outputs

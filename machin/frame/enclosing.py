@@ -1,6 +1,6 @@
 """An algorithm that trains another one, and stands for both."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -37,6 +37,8 @@ class Enclosing(Algorithm):
     def __init__(self, inner: Any, optimizer: OptimizerClass, **options: Any) -> None:
         for name in configs.without_effect(Algorithm, options, *_OF_THE_INNER):
             raise ConfigError(f"{type(self).__name__}, {name}: give it to {self._inner_keyword}.")
+        if "discount" in (options.get("schedules") or ()):
+            raise ConfigError(f"schedules.discount: give it to {self._inner_keyword}.")
         self._inner = inner
         super().__init__(optimizer, **options | {"replay_buffer": inner.replay_buffer})
         for name in ("state_normalizer", "reward_normalizer"):
@@ -51,9 +53,13 @@ class Enclosing(Algorithm):
 
     def _synced_inner(self) -> Any:
         """The inner algorithm, with the settings that a runner or a user may have changed here."""
-        for name in ("compile", "visualize", "visualize_dir", "_backward"):
+        for name in ("compile", "visualize", "visualize_dir"):
             setattr(self._inner, name, getattr(self, name))
         return self._inner
+
+    def set_backward_function(self, backward_func: Callable[..., Any]) -> None:
+        super().set_backward_function(backward_func)
+        self._inner.set_backward_function(backward_func)
 
     def policy(self, state: Mapping[str, Tensor], explore: bool) -> dict[str, Tensor]:
         token = acting.inside.set(self._inner)  # the state is normalised already

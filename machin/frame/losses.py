@@ -58,7 +58,7 @@ def value_loss(
         loss = criterion(value, target)
         return loss.mean() if loss.ndim else loss
     check_same_shape(value[:, :1], weight)
-    reduction = getattr(criterion, "reduction", None)
+    reduction = getattr(criterion, "reduction", getattr(criterion, "keywords", {}).get("reduction"))
     losses = weight * _sample_losses(value, target, criterion, reduction)
     return losses.sum() if reduction == "sum" else losses.mean()
 

@@ -39,8 +39,6 @@ def visible_agents(given: Sequence[Sequence[int]] | None, agents: int) -> list[l
 
 class MultiAgent(OffPolicyAlgorithm):
     action_spaces = (spaces.Dict,)
-    _reward_field = "rewards"
-    _outcome_fields = (*OffPolicyAlgorithm._outcome_fields, "terminals")
 
     def __init__(
         self, agents: int, optimizer: OptimizerClass, criterion: Criterion | None, **options: Any
@@ -133,6 +131,15 @@ class MultiAgent(OffPolicyAlgorithm):
         env = batch.env.cpu() * self._agents + torch.arange(self._agents)
         own = {"env": env, "reward": batch.rewards, "terminal": batch.terminals}
         normalizer.observe(own | {"truncated": batch.truncated.expand_as(env)}, self.discount)
+
+    def _rewards_along(self, path: Tensor, batch: Batch) -> Tensor:
+        """An agent's return ends at its own `terminal`, even if the others go on."""
+        columns = self.replay_buffer._columns
+        terminals = columns["terminals",][path]
+        batch.terminal = terminals.any(1).to(batch.terminal.device)
+        return torch.where(
+            terminals.cumsum(1) - terminals.long() > 0, 0.0, columns["rewards",][path]
+        )
 
     def _prepare(self, batch: Batch) -> Batch:
         batch.reward, batch.terminal = batch.pop("rewards"), batch.pop("terminals")

@@ -48,8 +48,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     _is_stateful = ["_target_count"]
 
-    # The field that n steps sum, and the fields that come from the last of them.
-    _reward_field: ClassVar[str] = "reward"
+    # The fields that come from the last of n steps.
     _outcome_fields: ClassVar[tuple[str, ...]] = ("next_state", "terminal", "truncated")
 
     @checked
@@ -136,6 +135,8 @@ class OffPolicyAlgorithm(Algorithm):
                 if shapes[0] != shapes[1]:
                     raise ConfigError(f"a target differs from its online network in {key}.")
             load_bare_state_dict(target, weights)
+        if len(list(online.parameters())) != len(list(target.parameters())):
+            raise ConfigError("a target must share weights in the same way as its online network.")
         self._online_weights += online.parameters()
         self._target_weights += target.parameters()
         layers = ([m for m in net.modules() if list(m.buffers(False))] for net in (online, target))
@@ -208,12 +209,15 @@ class OffPolicyAlgorithm(Algorithm):
         batch, last = buffer.gather(rows), buffer.gather(path[:, -1])
         batch.update((name, last[name]) for name in self._outcome_fields)
         batch = self._prepare(batch)
-        rewards = buffer._columns[self._reward_field,][path]
+        rewards = self._rewards_along(path, batch)
         if self.reward_normalizer is not None:
             rewards = self.reward_normalizer(rewards)
         powers = self._discount ** torch.arange(path.shape[1] + 1, device=path.device).float()
         batch.reward = (rewards * (taken * powers[:-1])[:, :, None]).sum(1).to(batch.reward.device)
         return batch, powers[taken.sum(1, keepdim=True)].to(batch.reward.device)
+
+    def _rewards_along(self, path: Tensor, batch: Batch) -> Tensor:
+        return self.replay_buffer._columns["reward",][path]
 
     def _after_step(self, update_target: bool) -> None:
         if update_target and self.update_steps is None and self.update_rate is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import numpy as np
 import torch
@@ -58,10 +58,17 @@ class StateNormalizer(nn.Module):
     def observe(self, state: Mapping[str, Tensor]) -> None:
         for key, value in state.items():
             if value.is_floating_point() and key != MASK:
-                self.prepare(key, value.shape[1:]).observe(value)
+                self.prepare(self._key(key, state), value.shape[1:]).observe(value)
+
+    def _key(self, key: str, state: Mapping[str, Any]) -> str:
+        """A lone entry that the user names is the one that a runner and `predict` call `state`."""
+        if len(state) == len(self._modules) == 1:
+            known = unquote(next(iter(self._modules)).removeprefix("of_"))
+            return known if "state" in (key, known) else key
+        return key
 
     def forward(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {key: self._normalize(key, value) for key, value in state.items()}
+        return {key: self._normalize(self._key(key, state), value) for key, value in state.items()}
 
     def _normalize(self, key: str, value: Tensor) -> Tensor:
         if key == MASK or not (value.is_floating_point() and self._modules):

@@ -54,8 +54,7 @@ def test_killed_rank_is_restarted_and_the_run_ends_bit_for_bit(tmp_path):
     assert_equals_an_unbroken_run()
 
 
-def test_rank_that_hangs_ends_the_job_and_leaves_no_process(tmp_path, monkeypatch):
-    monkeypatch.setitem(CHILD_ENV, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")  # instead of 30 seconds
+def test_rank_that_hangs_ends_the_job_and_leaves_no_process(tmp_path):
     Path("signal").write_text("SIGSTOP")
     result = python(*TRAIN, "--workers", 2, "--timeout", 4, cwd=tmp_path, check=False)
     assert result.returncode == 1

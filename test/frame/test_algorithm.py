@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 
 import gymnasium
@@ -182,7 +183,7 @@ def test_batch_norm_acts_on_one_state_and_trains_on_batches():
 
 def test_nan_loss_raises():
     agent = make("dqn", inputs=1)
-    agent.store_transition(transition([0], 0, math.nan, [0]))
+    agent.store_transition(transition([0], 0, 0, [math.nan]))
     with pytest.raises(TrainingError, match="value_loss is nan in update 1"):
         agent.update()
 
@@ -203,3 +204,38 @@ def test_wrong_shape_is_named_and_changes_nothing(name, model, message):
     with pytest.raises(ConfigError, match=message):
         agent.update()
     assert torch.equal(before, weights(agent))
+
+
+def test_lone_state_has_one_set_of_statistics_whatever_its_key():
+    agent = make("dqn", inputs=1, normalize_state=True)
+    agent.set_spaces(gymnasium.spaces.Box(0, 200, (1,)), gymnasium.spaces.Discrete(2))
+    for value in (99.0, 101.0):
+        state = {"obs": torch.tensor([[value]])}
+        agent.store_transition(transition([0], 0, 0, [0]) | {"state": state, "next_state": state})
+    normalized = agent.state_normalizer({"state": torch.tensor([[102.0]])})
+    assert normalized["state"].item() == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("state", "reward"), [(math.inf, 0), (0, math.nan)])
+def test_transition_that_is_not_finite_is_refused_and_changes_nothing(state, reward):
+    agent = make("dqn", inputs=1, normalize_state=True)
+    with pytest.raises(ConfigError, match="NaN or infinity"):
+        agent.store_transition(transition([state], 0, reward, [0]))
+    assert (agent.replay_buffer.size(), agent.state_normalizer.state_dict()) == (0, {})
+
+
+def test_first_transition_may_be_stored_in_inference_mode():
+    agent = make("dqn")
+    with torch.inference_mode():
+        fill(agent, 1)
+    assert fill(agent, 1).update() > 0
+
+
+def test_partial_criterion_keeps_its_sum_under_priorities():
+    losses = []
+    for prioritized in (False, True):
+        torch.manual_seed(0)
+        criterion = functools.partial(torch.nn.functional.mse_loss, reduction="sum")
+        agent = fill(make("dqn", criterion=criterion, prioritized=prioritized))
+        losses.append(agent.learn(torch.arange(16))["value_loss"])
+    assert losses[0] == pytest.approx(losses[1])

@@ -148,7 +148,7 @@ def test_train_step_that_would_ignore_priorities_is_refused():
 
 def test_divergence_under_priorities_is_a_training_error():
     agent = DQNPer(identity())
-    agent.store_transition(transition([0], 0, math.nan, [0]))
+    agent.store_transition(transition([0], 0, 0, [math.nan]))
     with pytest.raises(TrainingError, match="value_loss is nan"):
         agent.update()
 

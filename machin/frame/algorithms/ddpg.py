@@ -96,11 +96,22 @@ class DDPG(OffPolicyAlgorithm):
         """Train on one sampled batch. Returns (-policy loss, value loss)."""
         if not self.replay_buffer.size():
             return 0.0, 0.0
+        if not self.update_count:
+            self._check_indices()
         skip = [] if update_value else [optimizer for _, optimizer in self._critics()]
         losses = self.learn(
             None, skip if update_policy else [*skip, self.actor_optim], update_target
         )
         return -losses["policy_loss"], losses["value_loss"]
+
+    def _check_indices(self) -> None:
+        """Before the first step, which a mistake here would spoil. It also tells `predict`."""
+        stored = self.replay_buffer._columns["action",][: self.replay_buffer.size()]
+        batch = self._gather(self.replay_buffer.all_rows()[:1])
+        if counts := self._counts(batch):
+            deterministic.check_discrete(stored, counts, self.actor, batch.state)
+            if self.action_space is None:
+                self.action_space = spaces.Discrete(counts[0])
 
     def _critics(self) -> list[tuple[nn.Module, Optimizer]]:
         return [(self.critic, self.critic_optim)]

@@ -89,6 +89,13 @@ class GAIL(Enclosing):
         if not self.replay_buffer.size():
             return 0.0, 0.0, 0.0
         self._ready_expert()
+        if not self.update_count:
+            with torch.no_grad(), evaluating(self.discriminator.modules()):
+                judged = self._judge(self._gather(self.replay_buffer.all_rows()[:SCORING_ROWS]))
+            if judged.min() < 0 or judged.max() > 1:
+                raise ConfigError(
+                    "the discriminator must return probabilities. End it in a sigmoid."
+                )
         skip = [] if update_discriminator else [self.discriminator_optim]
         steps = [self.learn(None, skip) for _ in range(self.discriminator_update_times)]
         self._reward_rollout()
@@ -119,6 +126,7 @@ class GAIL(Enclosing):
         expert = self.expert_buffer.gather(inputs["expert_rows"])
         expert = expert.map(lambda field: field.to(batch.reward.device))
         expert.action = expert.action.reshape(batch.action.shape).to(batch.action.dtype)
+        expert.state = {key: expert.state[key].to(own.dtype) for key, own in batch.state.items()}
         if self.state_normalizer is not None:
             expert.state = self.state_normalizer(expert.state)
         return self._losses_of(Batch(batch, expert=expert))

@@ -72,7 +72,7 @@ class RAINBOW(DQN):
 
     def _expected(self, output: Tensor) -> Tensor:
         # Not in a captured step, which cannot branch on values, and no longer once it has trained.
-        if watch.current() is None and not self.update_count and output.min() < 0:
+        if watch.current() is None and not self.update_count and not _is_distribution(output):
             raise ConfigError("qnet must return probabilities. End it with a softmax over atoms.")
         return (output * self._atoms(output)).sum(2)
 
@@ -87,3 +87,7 @@ class RAINBOW(DQN):
         own = [self.value_min, self.value_max]
         if (saved := notes.get("value_range", own)) != own:
             self._saving.warn_once(f"qnet was trained on returns in {saved}, not in {own}.")
+
+
+def _is_distribution(output: Tensor) -> bool:
+    return bool(output.min() >= 0 and ((output.sum(2) - 1).abs() < 0.02).all())

@@ -19,10 +19,13 @@ from machin.frame.calling import action_value, as_column, call, require_action_i
 from machin.frame.losses import alpha_loss, soft_policy_loss, soft_value, td_target
 from machin.frame.off_policy import OffPolicyAlgorithm, twin_of
 from machin.frame.optimizers import LearningRate
+from machin.log import logger
 from machin.model import ActionValueNetwork, SquashedActor
 from machin.model.greedy import Greedy
 
 __all__ = ["SAC"]
+
+_ALPHA_RATE = 1e-3
 
 
 class SAC(OffPolicyAlgorithm):
@@ -59,7 +62,7 @@ class SAC(OffPolicyAlgorithm):
         *,
         actor_learning_rate: NonNegative = 5e-4,
         critic_learning_rate: NonNegative = 1e-3,
-        alpha_learning_rate: NonNegative = 1e-3,
+        alpha_learning_rate: NonNegative = _ALPHA_RATE,
         initial_entropy_alpha: Positive = 1.0,
         target_entropy: Finite | Literal["auto"] | None = None,
         **options: Any,
@@ -79,6 +82,8 @@ class SAC(OffPolicyAlgorithm):
         self.alpha_optim = None
         if target_entropy is not None:
             self.alpha_optim = self.add_optimizer([self.log_alpha], alpha_learning_rate, "alpha")
+        elif alpha_learning_rate != _ALPHA_RATE:
+            logger.warning("alpha_learning_rate has no effect while target_entropy is None.")
 
     @property
     def entropy_alpha(self) -> Tensor:

@@ -29,6 +29,7 @@ class TD3(DDPG):
 
     _is_top = [*DDPG._is_top, "critic2", "critic2_target"]
     _is_restorable = [*DDPG._is_restorable, "critic2", "critic2_target"]
+    _is_stateful = ["_waited"]
 
     default_models = {**DDPG.default_models, "critic2": ActionValueNetwork}
 
@@ -57,6 +58,7 @@ class TD3(DDPG):
         rate = self.critic_optim.defaults["lr"]  # a scheduler may have moved the live one already
         self.critic2_optim = self.add_optimizer(self.critic2, rate, "critic2")
         self.policy_delay = policy_delay
+        self._waited = [0, 0]  # the updates since the actor, and since the targets, last moved
         self.target_noise = target_noise
         self.target_noise_clip = target_noise_clip
 
@@ -76,8 +78,14 @@ class TD3(DDPG):
         self, update_value: bool = True, update_policy: bool = True, update_target: bool = True
     ) -> tuple[float, float]:
         """Train on one sampled batch. Returns (-policy loss, the critics' mean loss)."""
-        due = (self.update_count + 1) % self.policy_delay == 0
-        return super().update(update_value, update_policy and due, update_target and due)
+        if not self.replay_buffer.size():
+            return 0.0, 0.0
+        # A step that is due stays due until a call allows it, however the caller's flags fall.
+        allowed = zip((update_policy, update_target), self._waited, strict=True)
+        moves = [wanted and waited + 1 >= self.policy_delay for wanted, waited in allowed]
+        result = super().update(update_value, *moves)
+        self._waited = [0 if moved else n + 1 for moved, n in zip(moves, self._waited, strict=True)]
+        return result
 
     def update_lr_scheduler(self) -> None:
         if self.update_count >= self.policy_delay:

@@ -1,5 +1,6 @@
 """A batch of transitions, and how a user's transition becomes one."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -66,6 +67,11 @@ def _tensor(value: Any, where: str, rows: int | None) -> Tensor:
     return value
 
 
+def require_finite(value: Tensor, where: str) -> None:
+    if value.is_floating_point() and not math.isfinite(value.sum(dtype=torch.float64)):
+        raise ConfigError(f"transition, {where}: it holds NaN or infinity.")
+
+
 def as_batch(fields: Mapping[str, Any], rows: int | None = None) -> Batch:
     """Check the fields and bring them into a Batch's form. `fields` is not changed."""
     if not isinstance(fields, Mapping):
@@ -101,6 +107,7 @@ def as_batch(fields: Mapping[str, Any], rows: int | None = None) -> Batch:
         if batch[name].numel() != rows:
             raise ConfigError(f"transition, {name}: expected one number per transition.")
         batch[name] = batch[name].reshape(rows, 1).to(dtype)
+    require_finite(batch["reward"], "reward")
     return batch
 
 

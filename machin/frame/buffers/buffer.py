@@ -117,6 +117,7 @@ class Buffer:
                     f"the first one stored had {list(columns[key].shape[1:])}."
                 )
 
+    @torch.inference_mode(False)  # what it allocates is written to in either mode
     def store_batch(self, batch: Mapping[str, Any]) -> None:
         """Store each row of a batch as a transition."""
         flat = _flatten(batch if isinstance(batch, Batch) and "env" in batch else as_batch(batch))

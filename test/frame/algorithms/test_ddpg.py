@@ -166,3 +166,27 @@ def test_mistakes_are_named():
         EnvRunner(DDPG(mlp(3, 2), critic=Critic(3)), "Pendulum-v1", progress=False).fit(1)
     with pytest.raises(ConfigError, match="returns probabilities"):
         DDPG(constant(-1.0, 2.0), critic=Slope(1.0)).act_discrete(STATE)
+
+
+@pytest.mark.parametrize("phase", [0, 1])
+def test_td3_moves_its_actor_under_a_callers_own_delay(phase):
+    agent = simple(TD3, critic2=Slope(3.0))
+    agent.store_transition(transition([1], 1.0, 9, [1]))
+    allowed = [i % 2 == phase for i in range(6)]
+    moves = [moved_by(agent, update_policy=flag, update_target=flag) for flag in allowed]
+    assert [{"actor", "actor_target"} <= moved for moved in moves[1:]] == allowed[1:]
+
+
+def test_discrete_use_is_checked_at_the_first_update_and_tells_predict():
+    def agent_with(index, *end):
+        agent = DDPG(nn.Sequential(constant(-1.0, 2.0), *end), critic=Critic(2))
+        agent.store_transition(transition([1], index, 0, [1]))
+        return agent
+
+    with pytest.raises(ConfigError, match="returns probabilities"):
+        agent_with(0).update()
+    with pytest.raises(ConfigError, match="no index below 2"):
+        agent_with(7, nn.Softmax(1)).update()
+    agent = agent_with(0, nn.Softmax(1))
+    agent.update()
+    assert agent.predict([1.0]) == 1

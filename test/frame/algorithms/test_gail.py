@@ -134,3 +134,15 @@ def test_resume_into_another_inner_algorithm_changes_nothing(tmp_path):
         other.resume(tmp_path)
     assert other.constrained_policy_optimization.update_count == 0
     assert other.discriminator.weight == 1
+
+
+def test_discriminator_that_returns_logits_is_refused_before_it_trains():
+    agent = simple()
+    agent.discriminator.forward = lambda state, action: 5 * state
+    with pytest.raises(ConfigError, match="must return probabilities"):
+        agent.update()
+
+
+def test_discount_cannot_be_scheduled_past_the_inner_algorithm():
+    with pytest.raises(ConfigError, match="schedules.discount: give it to"):
+        simple(schedules={"discount": {"end": 0.5}})

@@ -124,3 +124,18 @@ def test_runner_stores_each_agents_own_reward_on_mpe():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ConfigError, match=message):
         mistake()
+
+
+def test_steps_stop_at_an_agents_own_ending():
+    agent = simple(reward_future_steps=2)
+    for reward, endings in ((1, (True, False)), (8, (False, True))):
+        agent.store_transition([transition([0], 0.0, reward, [0], e, truncated=0) for e in endings])
+    agent.update()
+    batch, _ = agent._gather_steps(torch.tensor([0]))
+    assert (batch.reward.tolist(), batch.terminal.tolist()) == ([[1, 5]], [[True, True]])
+
+
+def test_targets_that_share_weights_differently_are_refused():
+    actor = constant(2.0)
+    with pytest.raises(ConfigError, match="share weights in the same way"):
+        MADDPG([actor, actor], [constant(2.0), constant(2.0)], [Joint(1.0, 1.0), Joint(1.0, 1.0)])

@@ -50,6 +50,10 @@ def test_mistakes_are_named(tmp_path, caplog):
         RAINBOW(nn.Linear(1, 2)).predict([0.0])
     with pytest.raises(ConfigError, match="End it with a softmax"):
         RAINBOW(Lookup([-1, 0, 2], [0, 0, 1])).predict([2.0])
+    with pytest.raises(ConfigError, match="softmax over atoms"):
+        RAINBOW(nn.Sequential(nn.Linear(1, 10), nn.Unflatten(1, (2, 5)), nn.Softmax(1))).predict(
+            [2.0]
+        )
     RAINBOW(nn.Linear(1, 2), value_min=0).save(tmp_path)
     RAINBOW(nn.Linear(1, 2)).load(tmp_path)
     assert "trained on returns in [0.0, 10.0]" in warnings_in(caplog)[0]

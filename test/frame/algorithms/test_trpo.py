@@ -75,8 +75,10 @@ def test_rollout_without_any_advantage_moves_nothing():
 
 
 def test_divergence_is_a_training_error():
+    agent = TRPO(Coin(), constant(math.nan))
+    agent.store_episode([transition([0], i, 1, [0], True) for i in (0, 1)])
     with pytest.raises(TrainingError, match="policy_loss is nan"):
-        coin_after([math.nan, 1])
+        agent.update()
 
 
 @pytest.mark.parametrize("flag", ["update_policy", "update_value"])
