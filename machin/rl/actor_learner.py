@@ -71,7 +71,7 @@ class ActorLearner(Collection):
             step, rows = self._act(state)
             for env in rows:
                 self._count(state, step, env)
-        batch, named = self._sink.take(), {}
+        batch, named = self._sink.take(), dict[str, Tensor]()
         batch.env = batch.env + (rank() - 1) * self.envs.count
         for name, field in batch.items():
             for key, tensor in field.items() if type(field) is dict else [(None, field)]:

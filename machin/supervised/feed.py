@@ -1,6 +1,7 @@
 """A loader's batches, pass after pass, from a position that can be saved."""
 
 import copy
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -79,6 +80,7 @@ class Feed:
         self._iterator: Iterator[Any] | None = None
         self._ahead: Any = END
         self._last: Any = END
+        self._hold: Any = weakref.finalize(self, id, None)
         self._start: dict[str, Any] = {}
         self.length = self._measure()
 
@@ -93,7 +95,11 @@ class Feed:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self._passes)
         self.length = self._measure()
-        return iter(self.loader)
+        iterator = iter(self.loader)
+        # Collected in one cycle with its runner, an iterator would wait seconds for each worker.
+        self._hold.detach()
+        self._hold = weakref.finalize(self, id, iterator)
+        return iterator
 
     def _own_generators(self) -> list[Any]:
         return [generator.get_state() for generator in _generators(self.loader)]

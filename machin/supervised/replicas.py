@@ -72,8 +72,7 @@ class Replicas(Fitting):
         if not self._idle:
             state.inputs, state.targets = learner._prepare(batch)
             own = batches.count_samples(state.inputs, state.targets)
-        marks = _digest(batch) if first else None
-        counts, marks = zip(*exchange([own, marks]), strict=True)
+        counts, marks = zip(*exchange([own, first and _digest(batch)]), strict=True)
         if first and len(set(marks)) == 1 and not self.feed.is_split:
             raise ConfigError(
                 "every rank got the same first batch, so each sample would count several times. "
@@ -105,5 +104,5 @@ class Replicas(Fitting):
 def _digest(batch: Any) -> str:
     tensors = [leaf for leaf in batches.leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]
     return xxhash.xxh3_64_hexdigest(
-        messages.as_bytes(tensors).numpy() if tensors else repr(batch).encode()
+        messages.as_bytes(tensors).numpy().tobytes() if tensors else repr(batch).encode()
     )
