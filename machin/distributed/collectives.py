@@ -57,7 +57,7 @@ def from_first(value: Any) -> Any:
 def _together(tensors: Iterable[Tensor], operation: Any) -> None:
     """Apply a collective in place, once per dtype and device: a call costs up to milliseconds."""
     kinds: dict[object, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
+    for tensor in tensors if world_size() > 1 else ():
         kinds[tensor.dtype, tensor.device].append(tensor.detach())
     for group in kinds.values():
         flat = torch.cat([tensor.flatten() for tensor in group])
@@ -96,7 +96,8 @@ def average_gradients(parameters: Sequence[Tensor]) -> None:
     if not trained:
         return
     grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
-    present = grads[0].new_tensor([parameter.grad is not None for parameter in trained])
-    add_up([*grads, present])
-    for parameter, grad, count in zip(trained, grads, present.tolist(), strict=True):
-        parameter.grad = grad.div_(world_size()) if count else None
+    flags = [(p.grad is not None, p.grad is not None and p.grad.is_sparse) for p in trained]
+    add_up([*grads, counts := grads[0].new_tensor(flags)])
+    for parameter, grad, (present, sparse) in zip(trained, grads, counts.tolist(), strict=True):
+        grad.div_(world_size())
+        parameter.grad = grad.to_sparse(1) if sparse else grad if present else None

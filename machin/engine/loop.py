@@ -101,7 +101,9 @@ class Engine:
             stack.enter_context(_exclusive(None if state.rank else state.out))
             if state.world_size > 1 and not self._begun:
                 limits = {"steps": max_steps, "epochs": max_epochs}
-                ranks.require_one_config(self.framework, {**self.workload.settings(), **limits})
+                ranks.require_one_config(
+                    self.framework, self._stateful, {**self.workload.settings(), **limits}
+                )
                 ranks.require_one_directory(state.out)
             if not self._begun:
                 self._resume(max_steps)
@@ -180,6 +182,8 @@ class Engine:
                 state.batch = 0
             for handler in save_point:
                 handler(state)
+                if agreement:  # or one rank's wish would have it save alone
+                    agreement.settle(False)
 
     def save(self, blocking: bool = True) -> None:
         """Save the framework with the engine's own state, as the version `state.step`."""

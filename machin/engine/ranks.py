@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from machin.arguments import signature_of
 from machin.checkpoint.storage import reporting
 from machin.config.files import writable
 from machin.config.mapping import differences
@@ -32,14 +33,22 @@ class Agreement:
         state.stopping = self._stopping
 
 
-def require_one_config(framework: TorchFramework, settings: Mapping[str, Any]) -> None:
-    plain = (bool, int, float, str)
+def _settings_of(owner: Any) -> dict[str, Any]:
+    """The plain values among the attributes that its constructor's keywords name."""
+    names = (prefix + name for name in signature_of(type(owner)) for prefix in ("", "_"))
+    values = {name.lstrip("_"): vars(owner)[name] for name in names if name in vars(owner)}
+    return {k: v for k, v in values.items() if isinstance(v, bool | int | float | str | None)}
+
+
+def require_one_config(
+    framework: TorchFramework, callbacks: Mapping[str, Any], settings: Mapping[str, Any]
+) -> None:
+    stock = {k: c for k, c in callbacks.items() if type(c).__module__.startswith("machin.")}
     own = {
         "frame": type(framework).__name__,
         "frame_config": (framework._saving.config or {}).get("frame_config"),
-        **{
-            k.lstrip("_"): v for k, v in vars(framework).items() if type(v) in plain and k != "role"
-        },
+        **_settings_of(framework),
+        **{name: _settings_of(callback) for name, callback in stock.items() if callback.every_rank},
         "parameters": [sum(p.numel() for p in m.parameters()) for m in framework.top_models],
         "optimizers": {str(i): item.defaults for i, item in enumerate(framework.optimizers)},
         "train": settings,

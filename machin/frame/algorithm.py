@@ -259,6 +259,13 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         """How often one `update` calls `train_step`; `compile="auto"` decides by it."""
         return 1
 
+    def _end_episodes(self, envs: list[int] | None) -> None:
+        """A resume had to start these environments anew. None: all, for other ranks than before."""
+        buffer = self.replay_buffer
+        if envs is None and buffer.size():
+            envs = buffer._columns["env",][: buffer.size()].unique().tolist()
+        buffer.end_episodes(envs or ())
+
     def _default_update_every(self, envs: int) -> int:
         return 2_048 if self.on_policy else 1
 

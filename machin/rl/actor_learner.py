@@ -110,4 +110,4 @@ class ActorLearner(Collection):
         """The learner holds the transitions, so it is told which samplers had to start anew."""
         each = exchange(restarted)[1:]
         cut = [i * self.envs.count + env for i, envs in enumerate(each) for env in envs]
-        self.agent.replay_buffer.end_episodes(cut)
+        self.agent._end_episodes(cut)

@@ -110,10 +110,9 @@ class Collection:
         self._rates = saved["rates"]
         if not same_ranks:  # every rank has rank 0's part, so each starts new episodes
             episodes = saved.get("all_episodes", saved["episodes"])
-            self._episodes, buffer = 0 if rank() else episodes, self.agent.replay_buffer
+            self._episodes = 0 if rank() else episodes
             self._reset(self.seed + 1 + episodes)
-            if buffer.size():
-                buffer.end_episodes(buffer._columns["env",][: buffer.size()].unique().tolist())
+            self.agent._end_episodes(None)
             return
         self._returns, self._lengths = saved["returns"], saved["lengths"]
         self._beginning, self._episodes = saved["beginning"], saved["episodes"]
@@ -125,7 +124,7 @@ class Collection:
         self._beginning = sorted({*self._beginning, *restarted})
 
     def _cut_episodes(self, restarted: list[int]) -> None:
-        self.agent.replay_buffer.end_episodes(restarted)
+        self.agent._end_episodes(restarted)
 
     def _learning_rates(self) -> list[float]:
         return [float(group["lr"]) for item in self.agent.optimizers for group in item.param_groups]

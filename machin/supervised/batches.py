@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
+from machin.distributed.messages import as_bytes
 from machin.errors import ConfigError
 from machin.frame.calling import call, describe
 
@@ -84,6 +87,19 @@ def count_samples(inputs: Any, targets: Any) -> int:
         "a batch needs a tensor whose first dimension counts its samples, but this one is "
         f"{describe(inputs)} and {describe(targets)}. Does the loader make batches?"
     )
+
+
+def digest(value: Any) -> str:
+    """Of the numbers and the text in a sample or a batch. Other objects do not count."""
+    hashed = xxhash.xxh3_64()
+    for leaf in leaves(value):
+        if isinstance(leaf, Tensor) and leaf.numel() and leaf.layout is torch.strided:
+            hashed.update(as_bytes([leaf]).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
+            hashed.update(leaf.tobytes())
+        elif isinstance(leaf, str | int | float):
+            hashed.update(repr(leaf).encode())
+    return hashed.hexdigest()
 
 
 def flatten(value: Any, found: list[Any]) -> Any:

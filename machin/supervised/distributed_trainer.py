@@ -80,7 +80,7 @@ class DistributedTrainer(Trainer):
             self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
         learner = super()._learner(loss_fn, optimizer, scheduler)
         if distributed.world_size() > 1:
-            learner.model = wrap(learner.model)
+            learner.model = wrap(learner.model, self._settings.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
         return learner
 
 

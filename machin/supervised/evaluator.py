@@ -34,7 +34,7 @@ class Evaluator:
         self._own_part: Any = None
 
     def run(self) -> dict[str, Any]:
-        """The loss and each metric, by name. No other rank takes part."""
+        """The loss and each metric, by name. Other ranks take no part, unless a metric asks."""
         with alone():
             return self._run(self.loader, State(fire=lambda event: None))
 

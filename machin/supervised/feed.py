@@ -151,13 +151,21 @@ class Feed:
         start = {"own": self._own_generators()}
         return {"passes": state["passes"], "seen": 0, "length": None, "start": start}
 
-    def ends(self) -> bool:
-        """Whether that was the last batch of a pass, which is then closed. False if not known."""
-        if self._seen != self.length:
-            return False
-        self._ahead = self.next()  # a length can be wrong, and a sampler may draw as it ends
+    @property
+    def at_length(self) -> bool:
+        return self._seen == self.length
+
+    def is_exhausted(self) -> bool:
+        """Looks ahead, because a length can be wrong, and a sampler may draw as it ends."""
+        self._ahead = self.fetch()
         self._seen -= self._ahead is not END
         return self._ahead is END
+
+    def ends(self) -> bool:
+        """Whether that was the last batch of a pass, which is then closed. False if not known."""
+        if ends := self.at_length and self.is_exhausted():
+            self.close()
+        return ends
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"passes": self._passes, "seen": self._seen, "length": self.length}

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import xxhash
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from machin import rng
-from machin.distributed import messages, rank, world_size
+from machin.distributed import rank, world_size
 from machin.distributed.collectives import copy_from_first, exchange
 from machin.engine import State
 from machin.errors import ConfigError
@@ -30,8 +29,10 @@ class _Wrapper(DistributedDataParallel):
             return getattr(self.module, name)
 
 
-def wrap(model: nn.Module) -> nn.Module:
-    return model if isinstance(model, DistributedDataParallel) else _Wrapper(model)
+def wrap(model: nn.Module, find_unused: bool = False) -> nn.Module:
+    if isinstance(model, DistributedDataParallel):
+        return model
+    return _Wrapper(model, find_unused_parameters=find_unused)
 
 
 class Replicas(Fitting):
@@ -41,7 +42,7 @@ class Replicas(Fitting):
     """
 
     _weight = 1.0
-    _idle = False
+    _idle = _last = False
 
     def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
         super().begin(max_steps, saved)
@@ -72,12 +73,14 @@ class Replicas(Fitting):
         if not self._idle:
             state.inputs, state.targets = learner._prepare(batch)
             own = batches.count_samples(state.inputs, state.targets)
-        counts, marks = zip(*exchange([own, first and _digest(batch)]), strict=True)
+        mark, last = first and batches.digest(batch), self._idle or self.feed.at_length
+        counts, marks, lasts = zip(*exchange([own, mark, last]), strict=True)
         if first and len(set(marks)) == 1 and not self.feed.is_split:
             raise ConfigError(
                 "every rank got the same first batch, so each sample would count several times. "
                 "Give each rank its own part of the data, or use a plain DataLoader."
             )
+        self._last = all(lasts)
         if not (total := sum(counts)):
             self.feed.close()
             return False
@@ -94,15 +97,10 @@ class Replicas(Fitting):
             return self.learner._learn(inputs, targets, batches.count_samples(inputs, targets))
 
     def _pass_ends(self) -> bool:
-        return False  # another rank may have more
+        if ends := self._last and all(exchange(self.feed.is_exhausted())):
+            self.feed.close()
+        return ends
 
     def end_epoch(self, state: State) -> None:
         copy_from_first(persistence.buffers(self.learner))  # validate the model that is saved
         super().end_epoch(state)
-
-
-def _digest(batch: Any) -> str:
-    tensors = [leaf for leaf in batches.leaves(batch) if isinstance(leaf, Tensor) and leaf.numel()]
-    return xxhash.xxh3_64_hexdigest(
-        messages.as_bytes(tensors).numpy().tobytes() if tensors else repr(batch).encode()
-    )

@@ -1,10 +1,9 @@
 """Giving each rank its part of every batch, so that each sample counts once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
-import xxhash
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -15,11 +14,12 @@ from torch.utils.data import (
     Subset,
 )
 
-from machin import distributed
+from machin import distributed, rng
 from machin.arguments import Count, Natural, Seed, checked
 from machin.distributed.collectives import exchange, from_first
 from machin.errors import ConfigError
 from machin.log import logger
+from machin.supervised import batches
 
 __all__ = ["DataloaderCreator"]
 
@@ -37,31 +37,74 @@ class Shard(Sampler[list[Any]]):
         self._rank, self._dealt = rank, dealt
 
     def __iter__(self) -> Iterator[list[Any]]:
-        batches = self.batch_sampler
+        order = self.batch_sampler
         if self._dealt:
-            batches = from_first(None if self._rank else [list(map(int, b)) for b in batches])
-        yield from filter(None, (batch[self._rank :: self.num_replicas] for batch in batches))
+            order = from_first(None if self._rank else [list(map(_plain, b)) for b in order])
+        yield from filter(None, (batch[self._rank :: self.num_replicas] for batch in order))
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
 
 def shard(loader: Any) -> Any:
-    """A plain `DataLoader` that is the same on every rank, split. Others count as split already."""
-    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
+    """A `DataLoader` over the same data on every rank, split. Others count as split already."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
-    ranks, data, sampler = distributed.world_size(), loader.dataset, loader.sampler
-    if hasattr(sampler, "num_replicas") and getattr(sampler, "total_size", 0) > len(data):  # type: ignore[arg-type]
+    ranks, sampler = distributed.world_size(), loader.sampler
+    data: Any = loader.dataset
+    if hasattr(sampler, "num_replicas") and getattr(sampler, "total_size", 0) > len(data):
         logger.warning("the loader's DistributedSampler repeats samples. A plain loader does not.")
     if any(hasattr(part, "num_replicas") for part in (sampler, loader.batch_sampler)):
         return loader
-    chosen = data.indices if isinstance(data, Subset) else getattr(sampler, "indices", ())
-    mark = len(data), xxhash.xxh3_64_hexdigest(repr(list(map(int, chosen))).encode())  # type: ignore[arg-type]
-    if loader.batch_sampler is None or len({tuple(other) for other in exchange(mark)}) > 1:
+    if not _same_on_every_rank(data, sampler):
         return loader
+    if (
+        type(loader) is not DataLoader
+        or loader.batch_sampler is None
+        or not isinstance(sampler, Sized)
+    ):
+        raise ConfigError(
+            "every rank has the same data, but only a plain DataLoader with batches and a length "
+            "can be split between them. Give each rank its own part, as by a DistributedSampler."
+        )
     names = _KEPT + (_KEPT_WITH_WORKERS if loader.num_workers else ())
-    batches = Shard(loader.batch_sampler, distributed.rank(), ranks, dealt=True)
-    return DataLoader(data, batch_sampler=batches, **{n: getattr(loader, n) for n in names})
+    own = Shard(loader.batch_sampler, distributed.rank(), ranks, dealt=True)
+    return DataLoader(data, batch_sampler=own, **{n: getattr(loader, n) for n in names})
+
+
+def _same_on_every_rank(data: Any, sampler: Any) -> bool:
+    chosen = data.indices if isinstance(data, Subset) else getattr(sampler, "indices", None)
+    whole = data.dataset if isinstance(data, Subset) else data
+    if len(set(exchange(_fingerprint(whole, sampler if whole is data else None)))) > 1:
+        return False
+    parts = exchange(None if chosen is None else list(map(_plain, chosen)))
+    if all(part == parts[0] for part in parts):
+        return True
+    if None in parts or len(set().union(*parts)) < sum(len(set(part)) for part in parts):
+        raise ConfigError(
+            "the ranks have different subsets of one data set, which overlap. If they come from "
+            "random_split, seed it alike on every rank."
+        )
+    return False
+
+
+def _fingerprint(data: Any, sampler: Any) -> str:
+    """The length and a few samples, less whatever an augmentation changes from read to read."""
+    size = len(data) if isinstance(data, Sized) else 0
+    own_keys = sampler is not None and type(sampler).__module__.partition(".")[0] != "torch"
+    found: list[Any] = [size]
+    for index in range(0, 0 if own_keys else size, size // 8 + 1):
+        reads = []
+        for _ in range(2):
+            with rng.fenced():
+                rng.seed(0)
+                reads.append([batches.digest(leaf) for leaf in batches.leaves(data[index])])
+        found += [first for first, second in zip(*reads, strict=False) if first == second]
+    return batches.digest(repr(found))
+
+
+def _plain(key: Any) -> Any:
+    return key.__index__() if hasattr(key, "__index__") else key
 
 
 class _Order(Sampler[int]):
@@ -125,10 +168,10 @@ class DataloaderCreator:
             )
         data: Any = ConcatDataset(self._datasets) if self._datasets[1:] else self._datasets[0]
         order = _Order(len(data), self.seed) if self.shuffle else range(len(data))
-        batches = Shard(BatchSampler(order, self.batch_size, self.drop_last), rank, ranks, False)
+        own = Shard(BatchSampler(order, self.batch_size, self.drop_last), rank, ranks, False)
         return DataLoader(
             data,
-            batch_sampler=batches,
+            batch_sampler=own,
             num_workers=self.num_workers,
             collate_fn=self.collate_fn,
             pin_memory=self.pin_memory,

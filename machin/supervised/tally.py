@@ -1,5 +1,6 @@
 """Adding up an epoch's losses and metrics, whichever library the metrics come from."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -169,10 +170,14 @@ class Tally:
         own: dict[str, Any] = {name: (m.avg, m.count) for name, m in self._means.items()}
         found: dict[str, Any] = {}
         for name, metric in self.metrics.items():
+            # These two libraries add up the ranks themselves.
+            reduces = isinstance(metric, _Ignite) or comes_from(metric, "torchmetrics")
             if world_size() > 1 and isinstance(metric, Metric) and type(metric).update in _ADDING:
                 found[name] = metric._over_ranks()
-            elif self.samples or isinstance(metric, _Ignite) or comes_from(metric, "torchmetrics"):
-                value = metric.compute()  # those two libraries add up the ranks themselves
+            elif self.samples or reduces:
+                value = metric.compute()
+                if world_size() > 1 and not (reduces or isinstance(metric, _Function)):
+                    _warn_of_averaging(name)
                 for key, part in value.items() if isinstance(value, Mapping) else [(None, value)]:
                     label = name if key is None else f"{name}_{key}"
                     if isinstance(part, int | float) or getattr(part, "shape", None) in ((), (1,)):
@@ -208,6 +213,11 @@ class Tally:
                 )
             else:
                 metric.load_state_dict(state["metrics"][name])
+
+
+@functools.cache
+def _warn_of_averaging(name: str) -> None:
+    logger.warning("the metric %s is the mean of the ranks' own values, weighted by samples.", name)
 
 
 def _state_of(metric: Any) -> Any:

@@ -47,6 +47,7 @@ class DistributedSection(BaseModel):
     MASTER_ADDR: str = "127.0.0.1"
     MASTER_PORT: Count | None = None
     SYNC_BATCH_NORM: bool = False
+    FIND_UNUSED_PARAMETERS: bool = False
 
 
 class Settings(BaseModel):

@@ -263,3 +263,14 @@ def test_ars_takes_the_papers_step_from_the_best_directions():
     # 5, 1, 3 and 7 have the deviation sqrt(5).
     step = 0.02 / (2 * 5**0.5) * (4 * seeds[0] - 4 * seeds[2])
     assert agent.actor.weight.item() == pytest.approx(start + step)
+
+
+def test_ars_drops_the_episodes_that_a_change_of_ranks_cuts(tmp_path):
+    def work(steps):
+        agent, begun = ARS(nn.Linear(1, 2)), []
+        on(Events.FIT_BEGIN)(lambda state: begun.append(len(agent.trials.running)))
+        EnvRunner(agent, limited, out=tmp_path, num_envs=2, progress=False).fit(steps)
+        return begun[0], len(agent.trials.running)
+
+    assert on_ranks(1, lambda: work(4)) == [(0, 2)]
+    assert on_ranks(2, lambda: work(8)) == [(0, 1)] * 2

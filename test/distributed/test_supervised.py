@@ -6,7 +6,8 @@ import torch
 import torchmetrics
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from machin import ConfigError, Runner, TrainingError
 from machin.checkpoint import list_versions, verify, writer
@@ -79,6 +80,29 @@ def test_uneven_streams_neither_hang_nor_count_a_sample_twice():
     assert metrics["train_class"] == metrics["valid_class"] == pytest.approx(CLASSES.sum() / 22)
 
 
+def test_data_that_a_rank_has_for_itself_is_not_split_again():
+    def work():
+        own, seen = TensorDataset(INPUTS[rank() :: 2], CLASSES[rank() :: 2]), []
+        on(Events.TRAIN_BATCH_END)(lambda state: seen.extend(state.inputs[:, 0].tolist()))
+        runner(train=DataLoader(own, 4)).fit()
+        return seen
+
+    first, second = on_ranks(2, work)
+    assert sorted(first + second) == sorted(INPUTS[:, 0].tolist())
+
+
+def test_run_that_ends_with_an_epoch_completes_it_and_keeps_gradients_sparse():
+    def work():
+        torch.manual_seed(0)
+        model = nn.EmbeddingBag(22, 3, sparse=True)
+        data = DataLoader(TensorDataset(torch.arange(22)[:, None], CLASSES), 6)
+        optimizer = optim.SparseAdam(model.parameters(), 0.1)
+        state = runner(model, data, optimizer=optimizer, accumulate=3).fit(max_steps=4)
+        return state.epoch, flat(model)
+
+    torch.testing.assert_close(on_ranks(2, work)[0], work(), atol=1e-6, rtol=0)
+
+
 def resumable(out, kill_at=None, epochs=3):
     data = DataLoader(Points(0.1), 7, shuffle=True)
     model = network(nn.Dropout(0.3))
@@ -140,13 +164,11 @@ def test_version_is_committed_only_with_every_ranks_part(tmp_path):
     assert on_ranks(2, go_on) == [([1], 5)] * 2  # both go back, though only rank 1 sees the damage
 
 
-def test_one_ranks_wish_to_stop_ends_the_run_for_all(tmp_path):
+@pytest.mark.parametrize("event", [Events.TRAIN_BATCH_END, Events.SAVE_POINT])
+def test_one_ranks_wish_to_stop_ends_the_run_for_all(event, tmp_path):
     def work():
-        run = runner(train=loader(batch_size=2), out=tmp_path)
-        run.on(Events.TRAIN_BATCH_END)(
-            lambda state: (rank(), state.step) == (1, 2) and state.stop()
-        )
-        return run.fit(5).step
+        on(event)(lambda state: (rank(), state.step) == (1, 2) and state.stop())
+        return runner(train=loader(batch_size=2), out=tmp_path).fit(5).step
 
     assert on_ranks(2, work) == [4, 4]
     assert [info.version for info in list_versions(tmp_path / "checkpoints")] == [4]
@@ -165,6 +187,12 @@ class Bypassing(Learner):
             "rank 1 has another config than rank 0:\n  accumulate: 1 -> 2",
         ),
         (lambda out: runner(out=out / str(rank())), "rank 1 does not see the run directory"),
+        (lambda out: runner(out=out, checkpoint_every=2 + rank()), "every: 2 -> 3"),
+        (lambda out: runner(train=DataLoader(Subset(Points(), range(rank(), 9)), 4)), "overlap"),
+        (
+            lambda out: runner(train=StatefulDataLoader(Points(), 4, True)),
+            "only a plain DataLoader",
+        ),
         (lambda out: runner(train=[(INPUTS, CLASSES)]), "every rank got the same first batch"),
         (lambda out: runner(train=loader(batch_size=1)), "batch of 1 cannot be shared among 2"),
         (

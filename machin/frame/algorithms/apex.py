@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from machin.arguments import Count, Fraction, NonNegative, checked
+from machin.arguments import Count, Fraction, NonNegative, checked, signature_of
 from machin.frame.algorithms.ddpg_per import DDPGPer
 from machin.frame.algorithms.dqn_per import DQNPer
 from machin.frame.sampled import Sampled
+from machin.log import logger
 
 __all__ = ["DDPGApex", "DQNApex"]
 
@@ -29,6 +30,10 @@ class DQNApex(Sampled, DQNPer):
 
     def _take_role(self, rank: int, samplers: int) -> None:
         super()._take_role(rank, samplers)
+        if not rank and self.epsilon_decay != signature_of(DQNPer)["epsilon_decay"].default:
+            logger.warning("epsilon_decay has no effect on samplers, which keep their epsilon.")
+        if not rank and "epsilon" not in self._schedules:
+            self.epsilon = self.epsilon_base  # for a run that goes on in one process
         if rank and "epsilon" not in self._schedules:
             place = (rank - 1) / max(1, samplers - 1)
             self.epsilon = self.epsilon_base ** (1 + self.epsilon_alpha * place)

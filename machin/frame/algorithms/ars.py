@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim import SGD
 
 from machin.arguments import Count, Finite, NonNegative, Positive, checked
+from machin.distributed import rank
 from machin.distributed.collectives import exchange
 from machin.errors import ConfigError, TrainingError
 from machin.frame import deterministic
@@ -194,6 +195,12 @@ class ARS(Algorithm):
         for _ in range(self._unscheduled):
             super().update_lr_scheduler()
         self._unscheduled = 0
+
+    def _end_episodes(self, envs: list[int] | None) -> None:
+        for env in list(self.trials.running) if envs is None else envs:
+            self.trials.running.pop(env, None)
+        if envs is None and rank():  # rank 0 reports them
+            self.trials.finished = []
 
     def _steps_per_update(self, collected: int) -> int:
         return 0
