@@ -1,7 +1,8 @@
 """The exception types, and the wording that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 __all__ = ["CheckpointError", "ConfigError", "TrainingError"]
 
@@ -16,6 +17,15 @@ class ConfigError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on, for instance because a loss is no longer finite."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put a place, such as a file's name, before the mistakes of a block."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{where}{error}") from error.__cause__
 
 
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,11 +1,9 @@
 """`train`, `eval` and `config`."""
 
 import json
-import os
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -14,7 +12,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from machin.cli import options
-from machin.errors import ConfigError, TrainingError
+from machin.cli.workers import require_launchers, start_workers
+from machin.errors import ConfigError, located
 
 
 def _assemble(
@@ -55,15 +54,8 @@ def _runs_of(config: Any) -> Any:
     return import_module(f"machin.{'supervised' if supervised else 'rl'}.runs")
 
 
-@contextmanager
-def _located(file: Path | None) -> Iterator[None]:
-    """Put the file's name before a mistake in one of its keys."""
-    try:
-        yield
-    except ConfigError as error:
-        if file is None:
-            raise
-        raise ConfigError(f"{file}, {error}") from error
+def _located(file: Path | None) -> AbstractContextManager[None]:
+    return located(f"{file}, " if file else "")
 
 
 def train(
@@ -110,11 +102,11 @@ def train(
     runs = _runs_of(settings)
     run = settings["train"]["out"] = settings.train.out or str(runs.default_directory(settings))
     if launched():
-        _require_launchers(workers, max_restarts)
+        require_launchers(workers, max_restarts)
         distributed.join(timeout)
     elif settings.train.workers > 1:
         _check(settings, config)
-        _start_workers(settings.train.workers, max_restarts or 0)
+        start_workers(settings.train.workers, max_restarts or 0)
         return
     elif max_restarts or timeout:
         raise ConfigError("--max-restarts and --timeout need --workers, with 2 or more.")
@@ -134,29 +126,6 @@ def train(
         f"Trained for {state.step:,} steps. The checkpoints and metrics are in {run}. "
         f"Next: machin eval {shlex.quote(run)}"
     )
-
-
-def _start_workers(count: int, max_restarts: int) -> None:
-    """Run this same command on each rank."""
-    from machin.distributed.launching import WorkerFailed, run_workers
-
-    try:
-        run_workers(sys.executable, ["-m", "machin", *sys.argv[1:]], count, max_restarts)
-    except WorkerFailed as error:
-        if 2 in error.statuses:  # a mistake in the input, which the rank has described
-            raise SystemExit(2) from None
-        raise TrainingError(str(error)) from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
-
-
-def _require_launchers(workers: int | None, max_restarts: int | None) -> None:
-    for flag, given, variable in (
-        ("--workers", workers, "WORLD_SIZE"),
-        ("--max-restarts", max_restarts, "TORCHELASTIC_MAX_RESTARTS"),
-    ):
-        if given is not None and str(given) != os.environ.get(variable):
-            raise ConfigError(f"{flag}: under torchrun, it is torchrun's own flags that decide.")
 
 
 def _check(settings: Any, file: Path | None) -> None:

@@ -17,7 +17,7 @@ from machin.capture import watch
 from machin.capture.captured import Captured
 from machin.capture.eager import eager_step
 from machin.capture.optimizers import traced_step
-from machin.distributed import collectives, world_size
+from machin.distributed import collectives
 from machin.env import spaces as conversion
 from machin.env.actions import MASK
 from machin.errors import CheckpointError, ConfigError, TrainingError
@@ -27,9 +27,10 @@ from machin.frame.base import TorchFramework
 from machin.frame.buffers import Batch, Buffer, PrioritizedBuffer
 from machin.frame.buffers.batch import as_batch, as_episode, require_finite
 from machin.frame.optimizers import LearningRate, Optimizers
+from machin.frame.parallel import DataParallel
 from machin.model.features import observation_parts
 from machin.model.greedy import batch_norms
-from machin.model.normalization import Moments, RewardNormalizer, StateNormalizer
+from machin.model.normalization import RewardNormalizer, StateNormalizer
 
 __all__ = ["Algorithm"]
 
@@ -39,7 +40,7 @@ Criterion = Callable[..., Tensor]
 _skipped: ContextVar[Collection[Optimizer]] = ContextVar("skipped", default=())
 
 
-class Algorithm(TorchFramework, metaclass=Finishing):
+class Algorithm(DataParallel, TorchFramework, metaclass=Finishing):
     """A framework that learns from transitions.
 
     A subclass declares its models, calls `add_optimizer`, and writes `policy` and `train_step`.
@@ -105,7 +106,6 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         self._schedules: dict[str, scheduling.Linear] = {}
         self._position: float | None = None
         self._batch_norms: list[nn.Module] = []
-        self._replicated = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -269,37 +269,6 @@ class Algorithm(TorchFramework, metaclass=Finishing):
     def _default_update_every(self, envs: int) -> int:
         return 2_048 if self.on_policy else 1
 
-    # Several ranks.
-
-    def enable_data_parallel(self) -> None:
-        """Take rank 0's weights, and from now on average gradients. Every rank calls this.
-
-        `batch_size` is that of all ranks together, and becomes this rank's share.
-        """
-        if world_size() > 1:
-            collectives.copy_from_first(persistence.weights(self))
-            self._replicate()
-
-    def _replicate(self) -> None:
-        if not self._replicated:
-            self.batch_size, self._replicated = math.ceil(self.batch_size / world_size()), True
-
-    def _spread(self, fresh: bool) -> None:
-        """What a runner on several ranks does. After a resume, each has statistics of its own."""
-        if fresh:
-            self.enable_data_parallel()
-        self._replicate()
-
-    def _over_ranks(self, value: Tensor) -> Tensor:
-        """The mean of a value over the ranks whose gradients are averaged."""
-        return collectives.average(value) if self._replicated else value
-
-    def _own_moments(self) -> list[Moments]:
-        """The normalisers' statistics, which each rank feeds with its own transitions."""
-        states = [] if self.state_normalizer is None else self.state_normalizer.children()
-        rewards = [] if self.reward_normalizer is None else [self.reward_normalizer.moments]
-        return [*states, *rewards]  # type: ignore[list-item]
-
     # What a training loop calls.
 
     def store_batch(self, batch: Mapping[str, Any]) -> None:
@@ -417,10 +386,8 @@ class Algorithm(TorchFramework, metaclass=Finishing):
         return [*self._is_restorable, *extra]
 
     def _state_names(self) -> list[str]:
-        # The parents' too, so that a variant lists only what it adds.
-        lists = (vars(cls).get("_is_stateful", ()) for cls in reversed(type(self).__mro__))
         extra = [] if self.reward_normalizer is None else ["reward_normalizer"]
-        return [*self._is_top, *(name for names in lists for name in names), *extra]
+        return [*self._is_top, *persistence.inherited_state(self), *extra]
 
     def _notes(self) -> dict[str, Any]:
         return {"action_space": conversion.to_plain(self.action_space)}

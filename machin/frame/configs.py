@@ -231,15 +231,4 @@ def build_model(cls: Any, slot: Slot, env_spaces: tuple[Any, Any] | None) -> nn.
     if env_spaces and not args and issubclass(model, tuple(defaults.values())):
         sizes = zip(("observation", "actions"), env_spaces, strict=True)
         kwargs = {key: space for key, space in sizes if key in signature_of(model)} | kwargs
-    return _construct(model, args, kwargs, where)
-
-
-def _construct(cls: type, args: list[Any], kwargs: dict[str, Any], where: str) -> Any:
-    signature = inspect.signature(cls)
-    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        refuse_unknown(f"{where}, ", kwargs, signature.parameters, f"keyword of {cls.__name__}")
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise ConfigError(f"{where}: {cls.__name__}: {error}.") from None
-    return cls(*args, **kwargs)
+    return construct(model, args, kwargs, where)

@@ -70,6 +70,12 @@ def listed(framework: Framework, name: str) -> list[Any]:
         return []
 
 
+def inherited_state(framework: Framework) -> list[str]:
+    """`_is_stateful` with the parents' too, so that a variant lists only what it adds."""
+    lists = (vars(cls).get("_is_stateful", ()) for cls in reversed(type(framework).__mro__))
+    return [name for names in lists for name in names]
+
+
 def state_names(framework: Framework) -> list[str]:
     files = framework._model_files()
     return [name for name in dict.fromkeys(framework._state_names()) if name not in files]

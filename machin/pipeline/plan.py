@@ -10,13 +10,13 @@ from typing import Any
 from machin.arguments import Seed, refuse_unknown, validate
 from machin.config import load_config_file
 from machin.config.references import construct
-from machin.errors import ConfigError, nearest, suggest
+from machin.errors import ConfigError, located, nearest, suggest
 from machin.log import logger
 from machin.pipeline import definitions, values
 from machin.pipeline.environment import SetEnvironmentTask
 from machin.pipeline.storage import Storage
 from machin.pipeline.task import Definition, Task
-from machin.pipeline.values import Scope, located
+from machin.pipeline.values import Scope
 
 _ENTRY = {"reference": str, "profile": str, "execute": bool, "include": bool, "path": str}
 _SETTINGS: dict[str, dict[str, Any]] = {

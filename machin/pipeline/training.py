@@ -16,7 +16,7 @@ from machin.arguments import Count, Finite, Seed, validate
 from machin.checkpoint import prune
 from machin.engine import Events, State
 from machin.engine.loop import numbers
-from machin.errors import ConfigError, suggest
+from machin.errors import ConfigError, located, suggest
 from machin.frame.calling import describe
 from machin.frame.devices import parse_device
 from machin.pipeline.building import build, recipe, require_reference
@@ -24,7 +24,7 @@ from machin.pipeline.definitions import with_defaults
 from machin.pipeline.profile import Profile
 from machin.pipeline.storage import Storage
 from machin.pipeline.task import Definition, Task, value
-from machin.pipeline.values import Pending, located
+from machin.pipeline.values import Pending
 from machin.supervised import Evaluator, Learner, Runner, batches
 from machin.supervised.batches import Pair
 from machin.supervised.tally import adapt, comes_from

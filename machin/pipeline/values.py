@@ -4,8 +4,7 @@ import ast
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from machin.config import load_config_file
-from machin.errors import ConfigError
+from machin.errors import ConfigError, located
 from machin.pipeline.references import DOTTED, find
 
 _TRUTH = dict.fromkeys(("yes", "y", "true", "on", "1"), True)
@@ -46,14 +45,6 @@ class Scope:
             chain = " -> ".join(map(str, (*self.files, path)))
             raise ConfigError(f"the files include each other ({chain}).")
         return replace(self, files=(*self.files, path)), load_config_file(path).data
-
-
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{where}{error}") from error.__cause__
 
 
 def resolve(value: Any, scope: Scope, where: str = "") -> Any:

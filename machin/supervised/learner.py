@@ -311,9 +311,8 @@ class Learner(TorchFramework, metaclass=Finishing):
         return configs.build(cls, config, model_device, models)
 
     def _state_names(self) -> list[str]:
-        lists = (vars(cls).get("_is_stateful", ()) for cls in reversed(type(self).__mro__))
         learned = isinstance(self.criterion, nn.Module) and self.criterion.state_dict()
-        own = [*self._is_top, *(name for names in lists for name in names)]
+        own = [*self._is_top, *persistence.inherited_state(self)]
         return [*own, "criterion"] if learned else own
 
 
