@@ -31,7 +31,18 @@ class Scaled(nn.Module):
         return -values if self.options["negate"] else values
 
 
-def compare(build, script):
+class Doubled(nn.Module):
+    """In float32, RMSprop magnifies the rounding of a small gradient, differently by processor."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(4, 2).double()
+
+    def forward(self, state):
+        return self.net(state.double())
+
+
+def compare(build, script, atol=2e-6, rtol=1e-4):
     """Run `script` on an eager and on a captured agent. Returns the captured one."""
     results = []
     for compile in (False, True):
@@ -41,7 +52,7 @@ def compare(build, script):
         script(agent)
         state = [optimizer.state_dict() for optimizer in agent.optimizers]
         results.append((weights(agent), state, torch.get_rng_state()))
-    torch.testing.assert_close(results[1], results[0], atol=2e-6, rtol=1e-4)
+    torch.testing.assert_close(results[1], results[0], atol=atol, rtol=rtol)
     return agent
 
 
@@ -186,7 +197,10 @@ def test_optimizer_matches_torchs_own_with_a_standard_state(optimizer, options, 
     cycle = {"max_lr": 0.01, "total_steps": 10, "cycle_momentum": bool(options)}
     settings = {"optimizer": optimizer, "optimizer_kwargs": options, "gradient_max": 1.0}
     settings |= {"lr_scheduler": optim.lr_scheduler.OneCycleLR, "lr_scheduler_kwargs": [cycle]}
-    assert compare(lambda: make("dqn", **settings), script)._learning.fallback is None
+    agent = compare(
+        lambda: DQN(Doubled(), batch_size=16, **settings), script, atol=1e-12, rtol=1e-9
+    )
+    assert agent._learning.fallback is None
     assert len(graphs) == 1
 
 
