@@ -18,7 +18,7 @@ from machin.distributed.collectives import exchange
 from machin.distributed.launching import run_workers
 
 ROLLOUT, ROUNDS = 2_048, 7
-SETTINGS = {"epochs": 4, "batch_size": 256, "gae_lambda": 0.95}
+SETTINGS = {"epochs": 4, "batch_size": 512, "gae_lambda": 0.95}
 
 
 class Costly(CartPoleEnv):
@@ -31,7 +31,7 @@ class Costly(CartPoleEnv):
 
 def runner():
     agent = machin.PPO.init_from_config({"env": "CartPole-v1", "frame_config": SETTINGS})
-    options = {"num_envs": 8, "update_every": ROLLOUT, "log_every": ROLLOUT, "progress": False}
+    options = {"num_envs": 16, "update_every": ROLLOUT, "log_every": ROLLOUT, "progress": False}
     return machin.EnvRunner(agent, lambda: gymnasium.wrappers.TimeLimit(Costly(), 500), **options)
 
 
