@@ -17,7 +17,7 @@ from machin.errors import CheckpointError, ConfigError
 from machin.frame import TorchFramework
 
 _LENGTHS = ("steps", "epochs")
-_FREE_TO_CHANGE = (*_LENGTHS, "workers", "out", "progress")
+_FREE_TO_CHANGE = (*_LENGTHS, "workers", "subprocess", "out", "progress")
 
 
 class ConfigCallback(Callback):
