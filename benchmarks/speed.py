@@ -107,7 +107,7 @@ def main():
     parser.add_argument(
         "--measure", nargs="+", choices=["time", "returns"], default=["time", "returns"]
     )
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=2, help="for the returns, which are not timed")
     args = parser.parse_args()
     if "time" in args.measure:
