@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from scores import REQUIRED
+RECIPES = {"dqn": "CartPole-v1", "ppo": "CartPole-v1", "sac": "Pendulum-v1"}
 
 
 def train(algo, env, out, cache, *flags, limit=None):
@@ -32,10 +32,11 @@ def train(algo, env, out, cache, *flags, limit=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=sorted({algo for algo, _ in REQUIRED}), action="append")
+    parser.add_argument("--only", choices=RECIPES, action="append")
     args = parser.parse_args()
     print("| Recipe | auto chose | Seconds | Other choice, seconds |\n|---|---|---|---|")
-    for algo, env in (task for task in REQUIRED if task[0] in (args.only or task)):
+    for algo in args.only or RECIPES:
+        env = RECIPES[algo]
         with tempfile.TemporaryDirectory() as root:
             cache = f"{root}/cache"
             auto = train(algo, env, f"{root}/auto", cache)
