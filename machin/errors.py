@@ -28,6 +28,19 @@ def located(where: str) -> Iterator[None]:
         raise ConfigError(f"{where}{error}") from error.__cause__
 
 
+def install_advice(extra: str) -> str:
+    return f'In machin\'s clone, run: pip install ".[{extra}]"'
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an optional package, so that a missing one gives the command."""
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(f"{purpose} cannot be used ({error}). {install_advice(extra)}") from error
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` most likely misspells, if any."""
     by_lower = {item.lower(): item for item in known}

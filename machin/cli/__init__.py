@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from machin.cli import inspection, pipelines, training
+from machin.cli import evaluation, inspection, pipelines, settings, training
 from machin.errors import CheckpointError, ConfigError, TrainingError
 
 app = typer.Typer(
@@ -18,8 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("train")(training.train)
-app.command("eval")(training.evaluate)
-app.command("config")(training.show_config)
+app.command("eval")(evaluation.evaluate)
+app.command("config")(settings.show_config)
 app.command("list")(inspection.list_algorithms)
 app.command("versions")(inspection.versions)
 app.command("verify")(inspection.verify)

@@ -1,0 +1,76 @@
+"""From a file, a recipe and flags to a complete config; and `config`, which prints it."""
+
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from machin.cli import options
+from machin.errors import located
+
+
+def assemble(
+    file: Path | None,
+    algo: str | None,
+    env: str | None,
+    assignments: list[str] | None,
+    **train: Any,
+) -> Any:
+    """The complete config: the file or the recipe, then the flags, then `--set`."""
+    from machin.config import load_config_file, merge_config
+    from machin.config.files import assign
+    from machin.rl import runs
+
+    base: Any = {} if file is None else load_config_file(file)
+    flags: dict[str, Any] = {"train": {k: v for k, v in train.items() if v is not None}}
+    if "data" in base and flags["train"].keys() & {"steps", "epochs"}:  # it replaces either limit
+        flags["train"] = {"steps": None, "epochs": None} | flags["train"]
+    if algo is not None:
+        flags["frame"] = algo
+    if env is not None:
+        flags["env"] = {"id": env} if isinstance(base.get("env"), dict) else env
+    assignments = assignments or []
+    name = flags.get("env", base.get("env"))
+    if isinstance(name, str) and any(text.startswith("env.") for text in assignments):
+        flags["env"] = {"id": name}
+    if file is None:
+        choosing = [text for text in assignments if text.startswith(("frame=", "env"))]
+        base = runs.recipe_for(assign(flags, choosing))
+    with located_in(file):
+        config = assign(merge_config(base, flags), assignments)
+        return runs_of(config).complete(config)
+
+
+def runs_of(config: Any) -> Any:
+    """The module for this kind of run. A supervised one has `data` in place of `env`."""
+    supervised = "data" in config or str(config.get("frame")).lower() == "learner"
+    return import_module(f"machin.{'supervised' if supervised else 'rl'}.runs")
+
+
+def located_in(file: Path | None) -> AbstractContextManager[None]:
+    return located(f"{file}, " if file else "")
+
+
+def check(settings: Any, file: Path | None) -> None:
+    """Build what a config describes, to find its mistakes."""
+    with located_in(file):
+        if "data" in settings:
+            runs_of(settings).learner_of(settings).init_from_config(settings)
+        elif settings["env"] is not None:
+            runs_of(settings).build_agent(settings)
+
+
+def show_config(
+    config: options.ConfigFile = None,
+    algo: options.Algo = None,
+    env: options.Env = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Print the complete config as YAML, ready to edit and to give to train."""
+    from machin.config.files import to_yaml
+
+    with redirect_stdout(sys.stderr):
+        settings = assemble(config, algo, env, assignments)
+        check(settings, config)  # so that what is printed is known to build
+    print(to_yaml(settings), end="")
