@@ -14,6 +14,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def write_files(page, directory):
+    """The first line of each is "# name.ext"."""
+    for language in ("yaml", "json", "toml"):
+        for block in blocks(page, language):
+            title, _, text = block.partition("\n")
+            (directory / title.split()[1]).write_text(text if language == "json" else block)
+
+
 SUPERVISED = ["fashion_mnist.py"]  # these have tests of their own, in test/supervised
 AGENTS = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name not in SUPERVISED]
 
@@ -28,6 +36,7 @@ def test_example_beats_a_random_policy(example, tmp_path):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_snippets_run_in_order(page, tmp_path):
+    write_files(page, tmp_path)
     (tmp_path / "snippets.py").write_text("\n".join(blocks(page, "python")))
     assert "warning" not in python("snippets.py", cwd=tmp_path).stderr.lower()
 
@@ -35,8 +44,7 @@ def test_python_snippets_run_in_order(page, tmp_path):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
 def test_commands_run_in_order(page, tmp_path):
     """Set-up and `make` are in `sh` blocks, which .ci/run covers. Training is cut short here."""
-    for block in blocks(page, "yaml"):
-        (tmp_path / block.split()[1]).write_text(block)  # its first line is "# name.yaml"
+    write_files(page, tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     commands = re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)
     for command in commands:

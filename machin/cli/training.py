@@ -26,6 +26,16 @@ def train(
     compile: Annotated[
         bool | None, Option("--compile/--no-compile", help="By default, only long runs compile.")
     ] = None,
+    init_from: Annotated[
+        str | None,
+        Option(metavar="RUN", help="Start from its weights, and by default with its config."),
+    ] = None,
+    init_version: Annotated[
+        str | None, Option(metavar="N|latest|best", help="By default best, if RUN evaluated.")
+    ] = None,
+    tensorboard: Annotated[
+        bool | None, Option("--tensorboard/--no-tensorboard", help="Log to the run's directory.")
+    ] = None,
     assignments: options.Assignments = None,
     device: options.Device = "cpu",
     threads: Annotated[int, Option(min=1, help="One is fastest for small networks.")] = 1,
@@ -50,11 +60,18 @@ def train(
         "workers": workers,
         "compile": compile,
         "out": out and str(out),
+        "init_from": init_from and (init_from if "://" in init_from else str(Path(init_from))),
+        "init_version": init_version,
+        "tensorboard": tensorboard,
     }
+    if config is None and init_from is not None and (config := _config_of(init_from, algo)):
+        # Where that run lives, and where it began, say nothing about this one.
+        cleared = [f"train.{key}=null" for key in ("out", "init_version") if flags[key] is None]
+        assignments = [*cleared, *(assignments or [])]
     flags |= {"steps": _number(steps), "checkpoint_every": _number(checkpoint_every)}
     settings = assemble(config, algo, env, assignments, **flags)
     runs = runs_of(settings)
-    run = settings["train"]["out"] = settings.train.out or str(runs.default_directory(settings))
+    run = settings["train"]["out"] = settings.train.out or _default_directory(runs, settings)
     if launched():
         require_launchers(workers, max_restarts)
         distributed.join(timeout)
@@ -71,7 +88,7 @@ def train(
             state = runner.fit(settings.train.epochs, max_steps=settings.train.steps)
         else:
             with runner:
-                state = runner.fit(settings.train.steps)
+                state = runner.fit(settings.train.steps, max_episodes=settings.train.episodes)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     if state.rank:
@@ -79,6 +96,29 @@ def train(
     print(
         f"Trained for {state.step:,} steps. The checkpoints and metrics are in {run}. "
         f"Next: machin eval {shlex.quote(run)}"
+    )
+
+
+def _config_of(run: str, algo: str | None) -> Path | None:
+    """The file of the run that is fine-tuned, if it describes the agent that is asked for."""
+    from machin.config import load_config_file
+    from machin.engine.layout import CONFIG
+
+    file = Path(run).expanduser() / CONFIG
+    stored: Any = load_config_file(file) if file.exists() else {}
+    if "frame_config" in stored and (algo or stored["frame"]).lower() == stored["frame"].lower():
+        return file
+    if algo is None:
+        raise ConfigError(
+            f"--init-from: {run} has no {CONFIG} that describes its models. Describe them in a "
+            "config file, or with --algo and --env."
+        )
+    return None
+
+
+def _default_directory(runs: Any, settings: Any) -> str:
+    return (
+        f"{runs.default_directory(settings)}{'-tuned' if settings.train.get('init_from') else ''}"
     )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,8 +26,8 @@ from machin.errors import CheckpointError, ConfigError, TrainingError
 from machin.frame import TorchFramework
 from machin.log import logger
 
-_COUNTERS = ("step", "previous_step", "epoch", "batch", "metrics", "stopping")
-_LIMITS = ("max_steps", "max_epochs")
+_COUNTERS = ("step", "previous_step", "epoch", "episode", "batch", "metrics", "stopping")
+_LIMITS = ("max_steps", "max_epochs", "max_episodes")
 
 
 class Workload(Protocol):
@@ -64,8 +64,12 @@ class Engine:
         out: Path | None,
         callbacks: Sequence[Callback],
         defaults: Sequence[Callback] = (),
+        initialize: Callable[[], object] | None = None,
     ) -> None:
-        """Each of `defaults` serves unless another callback of its class does."""
+        """Each of `defaults` serves unless another callback of its class does.
+
+        `initialize` is called before a new run begins, and not when one is resumed.
+        """
         for callback in (*callbacks, *defaults):
             EventDispatcher().unsubscribe(callback)
         self.framework, self.workload = framework, workload
@@ -75,7 +79,7 @@ class Engine:
         self._agreement: ranks.Agreement | None = None
         self._handlers: dict[Events, list[Any]] = {event: [] for event in Events}
         self._stateful: dict[str, Any] = {}
-        self._begun = False
+        self._initialize, self._begun = initialize, False
 
     def add(self, callback: Callback) -> None:
         """Make a callback this engine's own, from the next `fit`."""
@@ -86,7 +90,13 @@ class Engine:
         for handler in self._handlers[event]:
             handler(self.state)
 
-    def fit(self, max_steps: float = math.inf, max_epochs: float = math.inf) -> None:
+    def fit(
+        self,
+        max_steps: float = math.inf,
+        max_epochs: float = math.inf,
+        max_episodes: float = math.inf,
+    ) -> None:
+        limits = dict(zip(_LIMITS, (max_steps, max_epochs, max_episodes), strict=True))
         state, dispatcher = self.state, EventDispatcher()
         chosen = dispatcher._serving(self._callbacks)
         defaults = [d for d in self._defaults if not any(isinstance(c, type(d)) for c in chosen)]
@@ -100,18 +110,17 @@ class Engine:
         with ExitStack() as stack:
             stack.enter_context(_exclusive(None if state.rank else state.out))
             if state.world_size > 1 and not self._begun:
-                limits = {"steps": max_steps, "epochs": max_epochs}
+                lengths = {name.removeprefix("max_"): limit for name, limit in limits.items()}
                 ranks.require_one_config(
-                    self.framework, self._stateful, {**self.workload.settings(), **limits}
+                    self.framework, self._stateful, {**self.workload.settings(), **lengths}
                 )
                 ranks.require_one_directory(state.out)
             if not self._begun:
                 self._resume(max_steps)
                 self._begun = True
             # A run that a callback stopped goes on only if it is given more than it had.
-            state.stopping &= max_steps <= state.max_steps and max_epochs <= state.max_epochs
-            state.update(max_steps=max_steps, max_epochs=max_epochs)
-            state.update(finishing=False, interrupted=False)
+            state.stopping &= all(limit <= state[name] for name, limit in limits.items())
+            state.update(limits, finishing=False, interrupted=False)
             self._agreement = ranks.Agreement(state) if state.world_size > 1 else None
             stack.enter_context(signals.deferred(self._interrupt))
             stack.callback(self.framework.wait_for_save)
@@ -147,7 +156,7 @@ class Engine:
             self._handlers[event]
             for event in (Events.TRAIN_BATCH_BEGIN, Events.TRAIN_BATCH_END, Events.SAVE_POINT)
         )
-        while state.step < state.max_steps and state.epoch < state.max_epochs:
+        while not _spent(state) and state.epoch < state.max_epochs:
             if agreement:
                 agreement.settle(False)
             if state.stopping or state.interrupted:
@@ -168,7 +177,7 @@ class Engine:
             if agreement:
                 agreement.settle(epoch_over or state.batch % workload.meet_every == 0)
             last_epoch = epoch_over and state.epoch + 1 >= state.max_epochs
-            state.finishing = state.stopping or state.step >= state.max_steps or last_epoch
+            state.finishing = state.stopping or _spent(state) or last_epoch
             if epoch_over or state.finishing:
                 workload.end_epoch(state)
                 self.fire(Events.TRAIN_EPOCH_END)
@@ -222,6 +231,9 @@ class Engine:
             while len(set(found := exchange(record and record.version))) > 1:
                 record = framework.resume(directory, stems, min(found))
         if record is None:
+            if self._initialize is not None:
+                with rng.fenced():
+                    self._initialize()
             self.workload.begin(max_steps, None)
             return
         if not isinstance(record.extra, Mapping) or "engine" not in record.extra:
@@ -254,6 +266,10 @@ class Engine:
             logger.warning(
                 "the run used %d threads, so the resume may not be exact.", saved["threads"]
             )
+
+
+def _spent(state: State) -> bool:
+    return state.step >= state.max_steps or state.episode >= state.max_episodes
 
 
 def saved_stems(framework: TorchFramework, saves: list[VersionInfo]) -> dict[str, str] | None:

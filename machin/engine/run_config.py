@@ -16,8 +16,8 @@ from machin.engine.layout import CONFIG, has_versions
 from machin.errors import CheckpointError, ConfigError
 from machin.frame import TorchFramework
 
-_LENGTHS = ("steps", "epochs")
-_FREE_TO_CHANGE = (*_LENGTHS, "workers", "subprocess", "out", "progress")
+LENGTHS = ("steps", "epochs", "episodes")
+_FREE_TO_CHANGE = (*LENGTHS, "workers", "subprocess", "out", "progress", "tensorboard")
 
 
 class ConfigCallback(Callback):
@@ -31,8 +31,8 @@ class ConfigCallback(Callback):
 
     def on_fit_begin(self, state: State) -> None:
         assert state.out is not None
-        lengths = max(state.max_steps, state.step), max(state.max_epochs, state.epoch)
-        train = {k: v for k, v in zip(_LENGTHS, lengths, strict=True) if math.isfinite(v)}
+        lengths = {name: max(state[f"max_{name}"], state[name[:-1]]) for name in LENGTHS}
+        train = {name: length for name, length in lengths.items() if math.isfinite(length)}
         save_config(self.config | {"train": train | self.config["train"]}, state.out / CONFIG)
 
 
@@ -46,7 +46,7 @@ def train_section(given: Any, runner: type, defaults: Mapping[str, Any]) -> dict
     }
     lengths = {
         name: (None, Count if defaults[name] else Count | None)
-        for name in (*_LENGTHS, "workers")
+        for name in (*LENGTHS, "workers")
         if name in defaults
     }
     refuse_unknown("train.", given, lengths | keywords, "key")

@@ -1,25 +1,37 @@
 """Choosing and loading one of a run's versions."""
 
 import math
+import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
+from machin.arguments import Natural
 from machin.checkpoint import list_versions
-from machin.engine.layout import checkpoints_of
+from machin.distributed import rank
+from machin.engine.layout import CHECKPOINTS, checkpoints_of
 from machin.engine.loop import saved_stems
 from machin.errors import CheckpointError, ConfigError
 from machin.frame import TorchFramework
+from machin.log import logger
+
+Choice = Natural | Literal["best", "latest", "default"]
 
 
 def load_version(
-    framework: TorchFramework, run: Path, choice: str | None, metric: str, mode: str
+    framework: TorchFramework,
+    run: str | os.PathLike[str],
+    choice: int | str | None,
+    metric: str,
+    mode: str,
 ) -> int | str:
     """Load `best`, `latest` or a numbered version. By default the best, if any has the metric."""
-    directory = checkpoints_of(str(run))
+    directory = checkpoints_of(os.fspath(run))
     saves = list_versions(directory)
     stems, sign = saved_stems(framework, saves), 1 if mode == "max" else -1
     scored = [info for info in saves if sign * info.metrics.get(metric, math.nan) > -math.inf]
     if choice == "best" and not scored:
-        raise CheckpointError(f"no version in {directory} was evaluated. Use --version latest.")
+        raise CheckpointError(f"no version in {directory} was evaluated. Ask for latest.")
     if choice in ("best", None) and scored:
         wanted = sorted(scored, key=lambda info: sign * info.metrics[metric])[-1].version
     elif choice in ("latest", None):
@@ -27,9 +39,43 @@ def load_version(
         wanted = TorchFramework.load(framework, directory, stems).version
         if type(framework).load is TorchFramework.load:
             return wanted
-    elif choice == "default" or (choice is not None and choice.isdecimal()):
-        wanted = "default" if choice == "default" else int(choice)
+    elif choice == "default" or str(choice).isdecimal():
+        wanted = "default" if choice == "default" else int(str(choice))
     else:
-        raise ConfigError(f"--version is a number, latest or best, not {choice}.")
+        raise ConfigError(f"a version is a number, latest or best, not {choice}.")
     framework.load(directory, stems, wanted)
     return wanted
+
+
+def starting_point(
+    framework: TorchFramework,
+    out: Path | None,
+    source: str | os.PathLike[str] | None,
+    choice: Choice | None,
+    metric: str,
+    mode: str,
+) -> Callable[[], None] | None:
+    """An engine's `initialize`, for a runner's `init_from` and `init_version`."""
+    if source is None:
+        if choice is not None:
+            raise ConfigError("init_version has no use without init_from.")
+        return None
+    directory = checkpoints_of(os.path.expanduser(source))
+    if out is not None and Path(directory).resolve() in (
+        out.resolve(),
+        out.resolve() / CHECKPOINTS,
+    ):
+        raise ConfigError(
+            f"init_from and out are both {out}. Fine-tuning needs a directory of its own. To go on "
+            "with that run instead, leave init_from out."
+        )
+
+    def initialize() -> None:
+        try:
+            version = load_version(framework, directory, choice, metric, mode)
+        except CheckpointError as error:
+            raise CheckpointError(f"init_from: {error}") from error
+        if not rank():
+            logger.info("starting from the weights of version %s in %s.", version, source)
+
+    return initialize

@@ -42,7 +42,7 @@ class ActorLearner(Collection):
     meet_every = 16
     agent: Any  # an Algorithm that is also Sampled
 
-    def begin(self, max_steps: int, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
         super().begin(max_steps, saved)
         agent: Sampled = self.agent
         self._round = agent.rollout_steps * self.envs.count * (world_size() - 1)

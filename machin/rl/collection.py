@@ -17,13 +17,14 @@ from machin.distributed.collectives import exchange, from_first
 from machin.engine import Events, State
 from machin.env.batch import Environments, Step
 from machin.env.spaces import to_actions, uniform_actions
-from machin.errors import CheckpointError, TrainingError
+from machin.errors import CheckpointError, ConfigError, TrainingError
 from machin.frame import Algorithm, Batch
 from machin.frame.buffers.buffer import Key
 from machin.log import logger
 
 # Compiling pays for itself after about this many calls of train_step.
 _AUTO_COMPILE_STEPS = 15_000
+_EPISODE_STEPS = 100  # a guess, for that decision in a run whose length is in episodes
 _TYPES = {"reward": np.float32, "terminal": np.bool_, "truncated": np.bool_, "env": np.int64}
 _form_of = attrgetter("shape", "dtype")
 
@@ -45,6 +46,7 @@ class Collection:
 
     whole_epochs = False
     meet_every = 128
+    max_episodes = math.inf
 
     def __init__(self, agent: Algorithm, envs: Environments, plan: Plan) -> None:
         self.agent, self.envs, self.plan = agent, envs, plan
@@ -62,13 +64,19 @@ class Collection:
         self._rates = self._learning_rates()
         self._recent: dict[str, list[float]] = defaultdict(list)  # since the epoch began
 
-    def begin(self, max_steps: int, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
         plan, agent = self.plan, self.agent
         if saved is not None:
             self._continue(saved)
             return
         self._horizon = plan.schedule_steps or max_steps
-        rounds = max(0, self._horizon - plan.warmup_steps) / plan.update_every
+        if agent._schedules and math.isinf(self._horizon):
+            raise ConfigError(
+                f"schedules ({', '.join(agent._schedules)}) follow steps, so a run whose length is "
+                "in episodes needs schedule_steps."
+            )
+        expected = min(self._horizon, self.max_episodes * _EPISODE_STEPS)
+        rounds = max(0, expected - plan.warmup_steps) / plan.update_every
         steps = rounds * plan.updates * agent._steps_per_update(plan.update_every)
         agent.compile = steps >= _AUTO_COMPILE_STEPS if plan.compile == "auto" else plan.compile
         if plan.seed is not None:

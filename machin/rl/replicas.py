@@ -15,7 +15,7 @@ from machin.rl.collection import Collection
 class Replicas(Collection):
     """Each rank steps its share of the environments. Counts are those of all ranks together."""
 
-    def begin(self, max_steps: int, saved: Mapping[str, Any] | None) -> None:
+    def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
         self._copies = world_size()
         super().begin(max_steps, saved)
         self.agent._spread(fresh=saved is None)

@@ -20,11 +20,13 @@ from machin.engine import (
     MetricsCallback,
     ProgressCallback,
     State,
+    TensorboardCallback,
 )
 from machin.engine.dispatcher import claims_callbacks
 from machin.engine.layout import run_directory
 from machin.engine.loop import Engine
 from machin.engine.run_config import ConfigCallback
+from machin.engine.versions import Choice, starting_point
 from machin.env.adapters import adapt
 from machin.env.batch import Environments, EnvList, Vectorized
 from machin.env.subprocesses import Subprocesses
@@ -70,12 +72,18 @@ class EnvRunner:
         log_every: Count = 1_000,
         schedule_steps: Count | None = None,
         compile: bool | Literal["auto"] | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        init_version: Choice | None = None,
+        tensorboard: bool = False,
         progress: bool = True,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         directory = run_directory(out)
         if eval_env is not None and eval_every is None:
             raise ConfigError("eval_env has no use without eval_every.")
+        initialize = starting_point(agent, directory, init_from, init_version, "eval_return", "max")
+        own = list(callbacks)
+        defaults: list[Callback] = [TensorboardCallback()] if tensorboard else []
         if warmup_steps is None:
             warmup_steps = 0 if agent.on_policy else agent.batch_size
         distributed.join()
@@ -113,20 +121,23 @@ class EnvRunner:
         workload = ActorLearner if has_roles else Replicas if ranks > 1 else Collection
         self._collection = workload(agent, envs, plan)
 
-        own, defaults = list(callbacks), list[Callback]()
         if eval_every is not None:
             own.append(EvaluationCallback(self._evaluate, eval_every))
         if out is not None:
             name = describe(env)
             train = vars(plan) | {
                 "num_envs": num_envs or envs.count,
+                "subprocess": subprocess,
                 "eval_episodes": eval_episodes,
+                "eval_env": describe(eval_env),
+                "checkpoint_every": checkpoint_every,
+                "keep": keep,
+                "init_from": init_from,
+                "init_version": init_version,
+                "tensorboard": tensorboard,
+                "out": out,
             }
-            train |= {"subprocess": subprocess}
-            train |= {"checkpoint_every": checkpoint_every, "keep": keep, "out": out}
-            self._record = ConfigCallback(
-                agent, env=name, train=train | {"eval_env": describe(eval_env)}
-            )
+            self._record = ConfigCallback(agent, env=name, train=train)
             task = name.get("id") if isinstance(name, Mapping) else name
             metric = None if eval_every is None else "eval_return"
             own.append(self._record)
@@ -135,7 +146,7 @@ class EnvRunner:
             defaults.append(CurveCallback(type(agent).__name__ + (f" on {task}" if task else "")))
         if progress:
             defaults.append(ProgressCallback(["return", "eval_return"]))
-        self._engine = Engine(agent, self._collection, directory, own, defaults)
+        self._engine = Engine(agent, self._collection, directory, own, defaults, initialize)
         self.state.model = next(iter(agent.top_models), None)
         self.state.optimizer = next(iter(agent.optimizers), None)
 
@@ -144,9 +155,14 @@ class EnvRunner:
         return self._engine.state
 
     @checked
-    def fit(self, max_steps: Count) -> State:
-        """Train until `max_steps` steps have been taken in all. Returns the state."""
-        self._engine.fit(max_steps)
+    def fit(self, max_steps: Count | None = None, *, max_episodes: Count | None = None) -> State:
+        """Train until either total is reached, of steps or of episodes. Returns the state."""
+        if max_steps is None and max_episodes is None:
+            raise ConfigError("fit needs max_steps or max_episodes.")
+        if max_episodes is not None and self.state.world_size > 1:
+            raise ConfigError("a limit in episodes needs one process. Give steps instead.")
+        self._collection.max_episodes = max_episodes or math.inf
+        self._engine.fit(max_steps or math.inf, max_episodes=max_episodes or math.inf)
         return self.state
 
     def close(self) -> None:

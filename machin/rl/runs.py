@@ -10,7 +10,7 @@ from machin.arguments import refuse_unknown
 from machin.config import Config, load_config_file, merge_config
 from machin.config.files import writable
 from machin.config.references import classes_in, resolve
-from machin.engine.run_config import read_config, require_same, train_section
+from machin.engine.run_config import LENGTHS, read_config, require_same, train_section
 from machin.errors import ConfigError
 from machin.frame import Algorithm, algorithms
 from machin.rl.runner import EnvRunner
@@ -58,8 +58,10 @@ def complete(config: Mapping[str, Any]) -> Config:
     cls = algorithm_of(config)
     filled = cls.generate_config(Config(config))
     filled["frame"] = cls.__name__ if cls in shipped().values() else writable(cls)
-    defaults = {"steps": 100_000, "workers": 1, "seed": 0, "compile": "auto"}
-    filled["train"] = train_section(filled.get("train"), EnvRunner, defaults)
+    train = filled.get("train")
+    steps = None if isinstance(train, Mapping) and train.get("episodes") else 100_000
+    defaults = {"steps": steps, "episodes": None, "workers": 1, "seed": 0, "compile": "auto"}
+    filled["train"] = train_section(train, EnvRunner, defaults)
     return Config({key: filled.get(key) for key in _SECTIONS})
 
 
@@ -76,9 +78,7 @@ def build_agent(config: Mapping[str, Any], device: str = "cpu") -> Algorithm:
 
 def build_runner(config: Config, device: str = "cpu") -> EnvRunner:
     """The runner for a complete config. It refuses to continue a run that had another."""
-    options = {
-        key: value for key, value in config["train"].items() if key not in ("steps", "workers")
-    }
+    options = {k: v for k, v in config["train"].items() if k not in (*LENGTHS, "workers")}
     if options["seed"] is not None:
         rng.seed(options["seed"])
     runner = EnvRunner(build_agent(config, device), config["env"], **options)

@@ -1,34 +1,16 @@
 import json
 import shutil
-import sys
 
 import pytest
 import yaml
 from torch import nn
 
 from machin import EnvRunner
-from machin.cli import main
 from machin.rl import runs
 from test.helpers import make, metrics_of, mlp, python
 
 QUICK = ["--set", "train.eval_every=200", "--set", "train.eval_episodes=2"]
 TRAIN = ["train", "--algo", "ppo", "--env", "CartPole-v1", "--set", "frame_config.epochs=1", *QUICK]
-
-
-@pytest.fixture
-def machin(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["machin", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        captured = capsys.readouterr()
-        assert exit.value.code == status, captured.err
-        return captured.err if status == 2 else captured.out
-
-    return run
 
 
 def test_help_answers_without_torch():

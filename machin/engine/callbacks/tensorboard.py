@@ -12,7 +12,7 @@ from machin.arguments import Count, checked
 from machin.engine.dispatcher import Callback
 from machin.engine.events import State
 from machin.engine.loop import numbers
-from machin.errors import ConfigError
+from machin.errors import needs_extra
 
 
 class TensorboardCallback(Callback):
@@ -26,11 +26,8 @@ class TensorboardCallback(Callback):
 
     @checked
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, every: Count = 50) -> None:
-        try:
-            with rng.fenced():
-                from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise ConfigError("TensorboardCallback needs: pip install tensorboard") from error
+        with needs_extra("tensorboard", "TensorBoard"), rng.fenced():
+            from torch.utils.tensorboard import SummaryWriter
         self.log_dir, self.every = log_dir, every
         self._make_writer = SummaryWriter
         self._writer: Any = None
