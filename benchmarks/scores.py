@@ -8,20 +8,18 @@ Finished runs in DIR are not repeated.
 
 import argparse
 import json
-import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
 
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
-
 from machin import rng
 from machin.config.environments import factory
 from machin.engine.callbacks.metrics import read_metrics
+from machin.engine.charts import COLORS, Curve, Panel, save_chart
+from machin.engine.series import series_of, summarize
+from machin.rl.curve import RETURNS
 
 SPREAD = "mpe2.simple_spread_v4"
 REQUIRED = {
@@ -50,7 +48,11 @@ REQUIRED = {
     ("MADDPG", SPREAD): None,  # a cost a quarter below that of a random policy
 }
 SEEDS, EPISODES, EXPERT_EPISODES = (0, 1, 2), 100, 10
-COLORS = ("#0072b2", "#e69f00", "#009e73")
+STYLES = {
+    "training": {"alpha": 0.35, "marker": ""},
+    "evaluation": {"marker": "o"},
+    "required": {"color": "black", "linestyle": "--", "linewidth": 0.8, "marker": ""},
+}
 
 
 def machin(*arguments: object) -> str:
@@ -95,30 +97,22 @@ def random_return(name: str, seed: int) -> float:
 
 
 def draw(results: dict, required: dict, path: Path) -> None:
-    columns = min(3, len(results))
-    rows = math.ceil(len(results) / columns)
-    figure = Figure(figsize=(max(7, 3.6 * columns), 2.2 * rows + 0.7), dpi=90, layout="constrained")
-    for i, ((algo, env), runs) in enumerate(results.items()):
-        axes = figure.add_subplot(rows, columns, i + 1)
-        for color, (_, metrics) in zip(COLORS, runs, strict=True):
-            for key, style in (("return", {"alpha": 0.35}), ("eval_return", {"marker": "."})):
-                if points := [(row["step"], row[key]) for row in metrics if key in row]:
-                    axes.plot(*zip(*points, strict=True), color=color, linewidth=1.1, **style)
-        axes.axhline(required[algo, env], color="black", linestyle="--", linewidth=0.8)
-        axes.set_title(f"{algo} on {env}", fontsize=10)
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
-    keys = {f"seed {seed}": {"color": color} for seed, color in zip(SEEDS, COLORS, strict=True)}
-    keys["training"] = {"color": "black", "alpha": 0.35}
-    keys["evaluation"] = {"color": "black", "marker": "."}
-    keys["required"] = {"color": "black", "linestyle": "--"}
-    lines = [Line2D([], [], linewidth=1.1, label=label, **style) for label, style in keys.items()]
-    figure.legend(handles=lines, loc="outside upper center", ncols=len(lines), frameon=False)
-    figure.supxlabel("Environment steps", fontsize=10)
-    figure.supylabel("Mean return per episode", fontsize=10)
-    figure.savefig(path)
+    """Each seed has its own lines, because the table gives each seed's score."""
+    panels = []
+    for task, runs in results.items():
+        curves = [
+            Curve(
+                f"seed {seed}, {label}",
+                summarize([series_of(rows, key)]),
+                {"color": color, "linewidth": 1.1} | STYLES[label],
+            )
+            for seed, color, (_, rows) in zip(SEEDS, COLORS, runs, strict=False)
+            for label, key in RETURNS.items()
+        ]
+        goal = [(step, required[task]) for step in (0, runs[0][1][-1]["step"])]
+        curves.append(Curve("required", summarize([goal]), STYLES["required"]))
+        panels.append(Panel(" on ".join(task), curves))
+    save_chart(panels, path)
 
 
 def main() -> None:

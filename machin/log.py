@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import unicodedata
 
 __all__ = ["logger"]
 
@@ -21,3 +22,10 @@ logger = logging.getLogger("machin")
 logger.addHandler(_UntilConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def printable(text: str) -> str:
+    """A user's name with its control characters, such as a newline or an escape, spelt out."""
+    return "".join(
+        repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text
+    )

@@ -6,7 +6,11 @@ from machin import rng
 from machin.checkpoint.storage import reporting
 from machin.engine import Callback, State
 from machin.engine.callbacks.metrics import read_metrics
+from machin.engine.charts import Curve, Panel, save_chart
 from machin.engine.layout import CURVE
+from machin.engine.series import series_of, summarize
+
+RETURNS = {"training": "return", "evaluation": "eval_return"}
 
 
 class CurveCallback(Callback):
@@ -29,24 +33,6 @@ class CurveCallback(Callback):
 
 
 def draw(run: Path, title: str) -> None:
-    from matplotlib.figure import Figure  # not pyplot, which would pick a window system
-    from matplotlib.ticker import EngFormatter
-
     rows = read_metrics(run)
-    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for key, label, style in (("return", "training", "-"), ("eval_return", "evaluation", "o-")):
-        if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
-            steps, values = zip(*points, strict=True)
-            axes.plot(steps, values, style if len(points) > 1 else "o", label=label, markersize=4)
-    if axes.lines:
-        axes.legend(frameon=False)
-    else:
-        axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)
-    axes.set_title(title, parse_math=False)
-    axes.set(xlabel="Environment steps", ylabel="Mean return per episode")
-    axes.set_xlim(left=0)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(run / CURVE)
+    curves = [Curve(label, summarize([series_of(rows, key)])) for label, key in RETURNS.items()]
+    save_chart([Panel(title, curves)], run / CURVE)

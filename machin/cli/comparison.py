@@ -1,0 +1,213 @@
+"""Finding runs, and telling from their configs which are seeds of one experiment."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from machin.checkpoint.storage import reporting
+from machin.engine.callbacks.metrics import read_metrics
+from machin.engine.layout import METRICS
+from machin.engine.run_config import read_config
+from machin.errors import ConfigError, suggest
+from machin.log import logger
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+# What says where and for how long a run went, or how it was watched, and not what it learnt.
+_INCIDENTAL = {
+    f"{section}.{key}"
+    for section, keys in {
+        "train": "seed out steps epochs episodes compile subprocess progress tensorboard keep "
+        "checkpoint_every log_every eval_every eval_episodes validate_every metrics",
+        "frame_config": "compile visualize visualize_dir replay_device",
+        "data": "root download num_workers",
+    }.items()
+    for key in keys.split()
+}
+_TASK_NAMES = ("env", "env.id", "data.dataset", "data.reference")
+_MOST_SHOWN = 3  # of the settings in a label, unless it takes more to tell groups apart
+
+
+@dataclass
+class Run:
+    path: Path
+    rows: list[dict[str, Any]]
+    supervised: bool
+    task: str
+    """The environment's or the data set's name."""
+    task_settings: dict[str, str]
+    algorithm: str
+    settings: dict[str, str]
+    seed: Any
+    from_python: bool
+    """Whether its config leaves out how the models and the algorithm were built."""
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+    """Each path is a run, or a folder with runs at any depth. A run counts once."""
+    found: dict[Path, Path] = {}
+    for path in map(Path.expanduser, paths):
+        if not path.exists():
+            beside = [str(other) for other in path.parent.glob("*") if other.is_dir()]
+            raise ConfigError(f"{path} does not exist.{suggest(path, sorted(beside))}")
+        if not path.is_dir():
+            raise ConfigError(f"{path} is a file. Give a run's directory, or a folder of runs.")
+        if not (inside := list(_walk(path, set()))):
+            raise ConfigError(f"{path} holds no run: there is no {METRICS} in it or below it.")
+        found |= {run.resolve(): run for run in inside}
+    return [_read(path) for path in found.values()]
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if (folder / METRICS).is_file():
+        yield folder
+    elif (real := folder.resolve()) not in seen:  # a link may lead back up
+        seen.add(real)
+        with reporting(f"{folder} cannot be read"):
+            inner = sorted(p for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")
+        for path in inner:
+            yield from _walk(path, seen)
+
+
+def _read(path: Path) -> Run:
+    config = read_config(path, required=False)
+    values = dict(_leaves(config))
+    names = [values.pop(key) for key in _TASK_NAMES if key in values]
+    algorithm = _last_part(values.pop("frame", path.resolve().name))
+    if algorithm == "Learner" and "frame_config.models[0]" in values:
+        algorithm = _last_part(values.pop("frame_config.models[0]"))
+    rows = _rows(path)
+    return Run(
+        path,
+        rows,
+        supervised="data" in config if config else any("train_loss" in row for row in rows),
+        task=names[0] if names else "",
+        task_settings={k: v for k, v in values.items() if k.startswith("env.")},
+        algorithm=algorithm,
+        settings={k: v for k, v in values.items() if not k.startswith("env.")},
+        seed=(config.get("train") or {}).get("seed"),
+        from_python="frame_config" not in config,
+    )
+
+
+def _rows(run: Path) -> list[dict[str, Any]]:
+    try:
+        with reporting(f"{run / METRICS} cannot be read"):
+            rows = read_metrics(run)
+    except ValueError as error:
+        raise ConfigError(f"{run / METRICS} is damaged: a line is not JSON.") from error
+    for number, row in enumerate(rows, 1):
+        if not (isinstance(row, dict) and isinstance(row.get("step"), int | float)):
+            raise ConfigError(f"{run / METRICS}, line {number}: the row has no step.")
+    return rows
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each value as text, by its dotted key. One that is null or empty counts as absent."""
+    if key in _INCIDENTAL or value is None or value == []:
+        return
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _leaves(item, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, list) and not all(isinstance(item, int | float) for item in value):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{key}[{index}]")
+    elif isinstance(value, float):
+        yield key, repr(value).removesuffix(".0")  # 10.0 is the setting 10
+    else:
+        yield key, json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _last_part(reference: str) -> str:
+    return re.split("[.:]", reference)[-1] if re.fullmatch(r"[\w.:<>]+", reference) else reference
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def by_task(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
+    """The runs of each environment or data set, under its title."""
+    return [
+        (", ".join(filter(None, (name, detail))), group)
+        for (name, _), alike in _grouped(runs, lambda run: (run.task, run.supervised)).items()
+        for detail, group in _told_apart(alike, lambda run: run.task_settings)
+    ]
+
+
+def by_experiment(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
+    """The runs that differ only by chance, under a label that says how they differ from others."""
+    kinds = _grouped(runs, lambda run: (run.algorithm, run.from_python))
+    return [
+        (", ".join(filter(None, (name, origin, detail, place))), group)
+        for (name, from_python), kind in kinds.items()
+        for origin in ["from Python" if from_python and (name, False) in kinds else ""]
+        for detail, alike in _told_apart(kind, lambda run: run.settings)
+        for place, group in (_by_directory(alike) if from_python else [("", alike)])
+    ]
+
+
+def _told_apart(
+    runs: Sequence[Run], settings: Callable[[Run], dict[str, str]]
+) -> list[tuple[str, list[Run]]]:
+    """The runs with equal settings, under the settings in which those groups differ."""
+    groups = list(_grouped(runs, lambda run: frozenset(settings(run).items())).values())
+    tables = [settings(group[0]) for group in groups]
+    keys = dict.fromkeys(key for table in tables for key in table)
+    differing = [key for key in keys if len({table.get(key) for table in tables}) > 1]
+
+    def distinct(chosen: list[str]) -> int:
+        return len({tuple(map(table.get, chosen)) for table in tables})
+
+    shown: list[str] = []
+    while (rest := [key for key in differing if key not in shown]) and (
+        len(shown) < _MOST_SHOWN or distinct(shown) < len(groups)
+    ):
+        shown.append(max(rest, key=lambda key: distinct([*shown, key])))
+    names = {key: _short(key, differing) for key in differing if key in shown}
+    more = ["..."] if rest else []
+    return [
+        (
+            ", ".join([f"{name}={table.get(key, 'none')}" for key, name in names.items()] + more),
+            group,
+        )
+        for table, group in zip(tables, groups, strict=True)
+    ]
+
+
+def _short(key: str, keys: Sequence[str]) -> str:
+    """Without its section, unless another key would then read the same."""
+
+    def inner(path: str) -> str:
+        return path.partition(".")[2].removeprefix("kwargs.") or path
+
+    return inner(key) if list(map(inner, keys)).count(inner(key)) == 1 else key
+
+
+def _by_directory(runs: list[Run]) -> list[tuple[str, list[Run]]]:
+    """Runs from Python may differ in what no config shows. A seed that repeats is a sign of it."""
+    seeds = [run.seed for run in runs if run.seed is not None]
+    if len(set(seeds)) == len(seeds):
+        if runs[1:]:
+            logger.info(
+                "%s were built in Python, so their configs may hide differences. They count as "
+                "seeds of one experiment.",
+                ", ".join(str(run.path) for run in runs),
+            )
+        return [("", runs)]
+    root = os.path.commonpath([run.path.resolve() for run in runs])
+
+    def pattern(run: Run) -> str:
+        """Its path, with a star for the last number that is its seed."""
+        path = run.path.resolve().relative_to(root).as_posix()
+        return re.sub(rf"(.*)(?<!\d)0*{run.seed}(?!\d)", r"\1*", path)
+
+    return list(_grouped(runs, pattern).items())
