@@ -14,7 +14,7 @@ from typing import IO, Any, TypeAlias
 
 import filelock
 
-from machin.errors import CheckpointError
+from machin.errors import CheckpointError, install_advice
 
 Fill: TypeAlias = Callable[[IO[bytes]], object]
 Location: TypeAlias = "str | os.PathLike[str] | Storage"
@@ -156,7 +156,7 @@ class RemoteStorage(Storage):
             # Listings are not cached, because another process may be the writer.
             self.fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            hint = " Install it with: pip install s3fs" if url.startswith("s3://") else ""
+            hint = f" {install_advice('s3')}" if url.startswith("s3://") else ""
             raise CheckpointError(f"{url} cannot be opened: {error}.{hint}") from error
         self.root = root.rstrip("/")
 

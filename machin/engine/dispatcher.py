@@ -14,7 +14,7 @@ from machin.errors import ConfigError, nearest, suggest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_METHODS = {event.method: event for event in Events}
+_METHODS = {f"on_{event.name.lower()}": event for event in Events}
 _registrations = itertools.count()
 
 

@@ -31,10 +31,6 @@ class Events(Enum):
     CLEANUP = auto()
     """`fit` is returning or raising. Release files and displays here."""
 
-    @property
-    def method(self) -> str:
-        return f"on_{self.name.lower()}"
-
 
 class State(dict[str, Any]):
     """What callbacks read and write: a mapping whose keys are attributes too."""

@@ -25,9 +25,9 @@ from machin.frame import acting, configs, persistence
 from machin.frame import schedules as scheduling
 from machin.frame.base import TorchFramework
 from machin.frame.buffers import Batch, Buffer, PrioritizedBuffer
-from machin.frame.buffers.batch import as_batch, as_episode, require_finite
 from machin.frame.optimizers import LearningRate, Optimizers
 from machin.frame.parallel import DataParallel
+from machin.frame.storing import Storing
 from machin.model.features import observation_parts
 from machin.model.greedy import batch_norms
 from machin.model.normalization import RewardNormalizer, StateNormalizer
@@ -40,7 +40,7 @@ Criterion = Callable[..., Tensor]
 _skipped: ContextVar[Collection[Optimizer]] = ContextVar("skipped", default=())
 
 
-class Algorithm(DataParallel, TorchFramework, metaclass=Finishing):
+class Algorithm(Storing, DataParallel, TorchFramework, metaclass=Finishing):
     """A framework that learns from transitions.
 
     A subclass declares its models, calls `add_optimizer`, and writes `policy` and `train_step`.
@@ -55,6 +55,7 @@ class Algorithm(DataParallel, TorchFramework, metaclass=Finishing):
     """The kinds of action space that the algorithm can handle."""
     default_models: ClassVar[Mapping[str, type[nn.Module]]] = {}
     """The network to build for each constructor argument that a run's config leaves out."""
+    _sets_priorities: ClassVar[bool] = False
 
     @checked
     def __init__(
@@ -116,7 +117,7 @@ class Algorithm(DataParallel, TorchFramework, metaclass=Finishing):
         name = type(self).__name__
         if "_optimizers" not in vars(self):
             raise ConfigError(f"{name}.__init__ must call super().__init__().")
-        if isinstance(self.replay_buffer, PrioritizedBuffer) and not hasattr(self, "td_loss"):
+        if isinstance(self.replay_buffer, PrioritizedBuffer) and not self._sets_priorities:
             raise ConfigError(
                 f"replay_buffer: {name} is no OffPolicyAlgorithm, so has no priorities."
             )
@@ -127,12 +128,14 @@ class Algorithm(DataParallel, TorchFramework, metaclass=Finishing):
                 raise ConfigError(f"schedules.{key} and lr_scheduler would undo each other.")
             setattr(self, key, schedule.start)
         self._batch_norms = batch_norms(self.top_models)
-        stateful = (key for key in self._state_names() if type(vars(self).get(key)) is float)
-        variables = [*stateful, *self._schedules]
-        if "discount" in (*self._state_names(), *self._schedules):
-            variables.append("_discount")  # where an off-policy algorithm keeps it
+        variables = self._variables()
         self._acting = Captured(acting._run, f"{name}'s acting", variables)
         self._learning = Captured(_step, f"{name}'s update", variables)
+
+    def _variables(self) -> list[str]:
+        """The float attributes that change during a run, so enter a captured step as tensors."""
+        stateful = (key for key in self._state_names() if type(vars(self).get(key)) is float)
+        return [*stateful, *self._schedules]
 
     # What an author writes.
 
@@ -259,51 +262,10 @@ class Algorithm(DataParallel, TorchFramework, metaclass=Finishing):
         """How often one `update` calls `train_step`; `compile="auto"` decides by it."""
         return 1
 
-    def _end_episodes(self, envs: list[int] | None) -> None:
-        """A resume had to start these environments anew. None: all, for other ranks than before."""
-        buffer = self.replay_buffer
-        if envs is None and buffer.size():
-            envs = buffer._columns["env",][: buffer.size()].unique().tolist()
-        buffer.end_episodes(envs or ())
-
     def _default_update_every(self, envs: int) -> int:
         return 2_048 if self.on_policy else 1
 
     # What a training loop calls.
-
-    def store_batch(self, batch: Mapping[str, Any]) -> None:
-        """Store one transition per environment. The other `store_` methods come through here."""
-        batch = batch if isinstance(batch, Batch) and "env" in batch else as_batch(batch)
-        if self.state_normalizer is not None:  # one such value would spoil its statistics for good
-            for key, value in batch["state"].items():
-                require_finite(value, f"state[{key!r}]")
-        self.replay_buffer.store_batch(batch)
-        if self.state_normalizer is not None:
-            self.state_normalizer.observe(batch["state"])
-        if self.reward_normalizer is not None:
-            self._observe_rewards(self.reward_normalizer, batch)
-
-    def _observe_rewards(self, normalizer: RewardNormalizer, batch: Batch) -> None:
-        normalizer.observe(batch, self.discount)
-
-    def _stores_as_given(self) -> bool:
-        """Whether `store_batch` does nothing but copy rows, so that a runner may do it faster."""
-        return (
-            getattr(self.store_batch, "__func__", None) is Algorithm.store_batch
-            and type(self.replay_buffer) in (Buffer, PrioritizedBuffer)
-            and self.state_normalizer is self.reward_normalizer is None
-        )
-
-    def store_transition(self, transition: Mapping[str, Any]) -> None:
-        self.store_batch(as_batch(transition, 1))
-
-    def store_episode(self, episode: Iterable[Mapping[str, Any]]) -> None:
-        """Store all the transitions, or after an error none. The last one ends the episode."""
-        batches = as_episode(episode)
-        if type(self).store_batch is Algorithm.store_batch:  # an override may add fields
-            self.replay_buffer.check(batches)
-        for batch in batches:
-            self.store_batch(batch)
 
     def predict(self, observation: Any) -> Any:
         """An environment's raw observation to the greedy action, in the form that it accepts."""

@@ -48,6 +48,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     _is_stateful = ["_target_count"]
 
+    _sets_priorities = True
     # The fields that come from the last of n steps.
     _outcome_fields: ClassVar[tuple[str, ...]] = ("next_state", "terminal", "truncated")
 
@@ -100,6 +101,10 @@ class OffPolicyAlgorithm(Algorithm):
     @discount.setter
     def discount(self, discount: float) -> None:
         self._discount = discount
+
+    def _variables(self) -> list[str]:
+        changes = "discount" in (*self._state_names(), *self._schedules)
+        return super()._variables() + ["_discount"] * changes
 
     def td_loss(self, value: Tensor, target: Tensor) -> Tensor:
         """The criterion's loss. Under prioritised replay it is weighted, and sets priorities."""

@@ -271,12 +271,14 @@ class Buffer:
                 self._notes[name,] = self._allocate(values)
             self._notes[name,][rows] = values.detach().to(self.buffer_device)
 
-    def end_episodes(self, envs: Iterable[int]) -> None:
-        """Mark the latest transition of each of these environments as truncated."""
+    def _end_episodes(self, envs: Iterable[int] | None) -> None:
+        """Mark the latest transition of each of these environments (None: all) as truncated."""
+        if not self._stored:
+            return
         rows = self.all_rows()
-        for env in envs if self._stored else ():
-            own = rows[self._columns["env",][rows, 0].cpu() == env]
-            self._columns["truncated",][own[-1:]] = True
+        owners = self._columns["env",][rows, 0].cpu()
+        for env in owners.unique().tolist() if envs is None else envs:
+            self._columns["truncated",][rows[owners == env][-1:]] = True
 
     def state_dict(self) -> dict[str, Any]:
         rows = Table((str(i), c[: self.size()]) for i, c in enumerate(self._columns.values()))
