@@ -1,7 +1,9 @@
 """The `machin` logger."""
 
 import logging
+import os
 import sys
+import textwrap
 import unicodedata
 
 __all__ = ["logger"]
@@ -15,7 +17,20 @@ class _UntilConfigured(logging.Handler):
             return
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         # sys.stderr is looked up for each line because a progress display replaces it.
-        print(f"machin: {level}{self.format(record)}", file=sys.stderr)
+        print(_fitted(f"machin: {level}{self.format(record)}"), file=sys.stderr)
+
+
+def _fitted(line: str) -> str:
+    """A terminal would break a long line inside a word. A file or a pipe gets it whole."""
+    try:
+        width = os.get_terminal_size(sys.stderr.fileno()).columns
+    except (OSError, ValueError, AttributeError):  # no terminal
+        return line
+    if "\n" in line or not 0 < width < len(line):
+        return line
+    return textwrap.fill(
+        line, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
 
 
 logger = logging.getLogger("machin")
