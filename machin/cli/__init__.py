@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from machin.cli import evaluation, inspection, pipelines, settings, training
+from machin.cli import evaluation, inspection, pipelines, plotting, settings, training
 from machin.errors import CheckpointError, ConfigError, TrainingError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command("train")(training.train)
 app.command("eval")(evaluation.evaluate)
+app.command("export")(evaluation.export)
+app.command("plot")(plotting.plot)
 app.command("config")(settings.show_config)
 app.command("list")(inspection.list_algorithms)
 app.command("versions")(inspection.versions)

@@ -1,11 +1,11 @@
-"""`eval`."""
+"""`eval` and `export`, which both start from a saved version."""
 
 import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -13,15 +13,33 @@ from machin.cli import options
 from machin.cli.settings import runs_of
 from machin.errors import ConfigError
 
+_EPISODES = 100
+Version = Annotated[
+    str | None, Option(metavar="N|latest|best", help="By default best, if the run evaluated.")
+]
+
+
+def _load(run: Path, version: str | None, config: Path | None, device: str) -> tuple[Any, ...]:
+    """A run's config, its agent with a version's weights, and that version."""
+    from machin.engine.versions import load_version
+    from machin.rl import runs
+
+    settings = runs.read_run(run, config)
+    agent = runs.build_agent(settings, device)
+    return settings, agent, load_version(agent, run, version, "eval_return", "max")
+
 
 def evaluate(
     run: options.Run,
-    episodes: Annotated[int, Option(min=1)] = 100,
-    seed: Annotated[int, Option(min=0, help="Never gives the episodes of training.")] = 0,
-    version: Annotated[
-        str | None, Option(metavar="N|latest|best", help="By default best, if the run evaluated.")
+    episodes: Annotated[int | None, Option(min=1, help=f"By default {_EPISODES}.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, help="By default 0. Never gives the episodes of training.")
     ] = None,
+    version: Version = None,
     as_json: options.Json = False,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+    ] = None,
     record: Annotated[
         Path | None, Option(metavar="FILE", help="Write the episodes, as GAIL's demonstrations.")
     ] = None,
@@ -32,28 +50,65 @@ def evaluate(
     import torch
 
     from machin import rl
-    from machin.engine.loop import numbers
     from machin.engine.run_config import read_config
-    from machin.engine.versions import load_version
-    from machin.rl import runs
 
     torch.set_num_threads(1)
     if "data" in (stored := read_config(run, required=False)):
-        if (episodes, seed, config, record) != (100, 0, None, None):
-            raise ConfigError(f"{run} is a supervised run, which takes only --version and --json.")
-        with redirect_stdout(sys.stderr):
-            found = numbers(runs_of(stored).evaluate_version(stored, run, version, device))
-        text = "  ".join(f"{name} {value:.6g}" for name, value in list(found.items())[1:])
-        print(json.dumps(found) if as_json else f"Version {found['version']}: {text}")
+        given = {"episodes": episodes, "seed": seed, "video": video, "record": record}
+        for name, value in (given | {"config": config}).items():
+            if value is not None:
+                raise ConfigError(
+                    f"--{name} does not apply: {run} is a supervised run, which takes only "
+                    "--version, --device and --json."
+                )
+        _validate(stored, run, version, device, as_json)
         return
+    episodes = episodes or _EPISODES
     with redirect_stdout(sys.stderr):  # an environment may print
-        settings = runs.read_run(run, config)
-        agent = runs.build_agent(settings, device)
-        loaded = load_version(agent, run, version, "eval_return", "max")
+        settings, agent, loaded = _load(run, version, config, device)
         env = settings.get("train", {}).get("eval_env") or settings["env"]
-        returns = rl.evaluate(agent, env, episodes, seed, record=record)
+        returns = rl.evaluate(agent, env, episodes, seed or 0, record=record, video=video)
     mean, std = fmean(returns), pstdev(returns)
     if as_json:
         print(json.dumps({"mean": mean, "std": std, "episodes": episodes, "version": loaded}))
-    else:
-        print(f"Version {loaded}: mean return {mean:.1f} (std {std:.1f}) over {episodes} episodes")
+        return
+    counted = "1 episode" if episodes == 1 else f"{episodes} episodes"
+    print(f"Version {loaded}: mean return {mean:.1f} (std {std:.1f}) over {counted}")
+    if video is not None:
+        print(f"{video} shows the first, with return {returns[0]:.1f}")
+
+
+def _validate(stored: Any, run: Path, version: str | None, device: str, as_json: bool) -> None:
+    from machin.engine.loop import numbers
+
+    with redirect_stdout(sys.stderr):
+        found = numbers(runs_of(stored).evaluate_version(stored, run, version, device))
+    text = "  ".join(f"{name} {value:.6g}" for name, value in list(found.items())[1:])
+    print(json.dumps(found) if as_json else f"Version {found['version']}: {text}")
+
+
+def export(
+    run: options.Run,
+    out: Annotated[
+        Path, Option("--out", "-o", metavar="FILE", help="Ends in .onnx, or .pt2 for torch.export.")
+    ],
+    version: Version = None,
+    config: options.AgentConfig = None,
+) -> None:
+    """Write a saved version's greedy policy to a file that runs without machin."""
+    import torch
+
+    from machin import rl
+    from machin.engine.run_config import read_config
+
+    torch.set_num_threads(1)
+    if "data" in read_config(run, required=False):
+        raise ConfigError(
+            f"{run} is a supervised run, and export is for policies. Its model is a plain module: "
+            f"load its .pt file from {run / 'checkpoints'}, and pass the module to "
+            "torch.onnx.export or torch.export.export."
+        )
+    with redirect_stdout(sys.stderr):
+        settings, agent, loaded = _load(run, version, config, "cpu")
+        rl.export(agent, out, settings["env"])
+    print(f"Version {loaded}: exported to {out}")

@@ -16,6 +16,7 @@ from machin.env.teams import join_states
 from machin.errors import ConfigError
 
 _GYM, _PARALLEL, _TURNS = "gym.Env", "pettingzoo.ParallelEnv", "pettingzoo.AECEnv"
+_OLD_METADATA = {"render_modes": "render.modes", "render_fps": "video.frames_per_second"}
 Result = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
@@ -46,6 +47,11 @@ def innermost(env: gymnasium.Env[Any, Any]) -> Any:
 class _Adapter(gymnasium.Env[Any, Any]):
     def __init__(self, inner: Any) -> None:
         self.inner = inner
+        self.metadata = dict(getattr(inner, "metadata", None) or {})
+        self.render_mode = getattr(inner, "render_mode", None)
+
+    def render(self) -> Any:
+        return self.inner.render()
 
     def _episode_seed(self, seed: int | None) -> int:
         """Every episode is seeded from here, so that a resume can replay it."""
@@ -70,10 +76,19 @@ class OldGym(_Adapter):
         self._seed_method = "seed" not in takes and hasattr(inner.unwrapped, "seed")
         takes_any = any(item.kind is item.VAR_KEYWORD for item in takes.values())
         self._seed_keyword = "seed" in takes or (takes_any and not self._seed_method)
+        for new, old in _OLD_METADATA.items():
+            if old in self.metadata:
+                self.metadata.setdefault(new, self.metadata[old])
+        self._mode_keyword = "mode" in inspect.signature(inner.unwrapped.render).parameters
+        if self._mode_keyword and "rgb_array" in self.metadata.get("render_modes", ()):
+            self.render_mode = "rgb_array"
         while inner is not None:
             if "checked_step" in vars(inner):  # gym's checker fails on NumPy 2
-                inner.checked_step = inner.checked_reset = True
+                inner.checked_step = inner.checked_reset = inner.checked_render = True
             inner = vars(inner).get("env")
+
+    def render(self) -> Any:
+        return self.inner.render(mode=self.render_mode) if self._mode_keyword else super().render()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         seed, given = self._episode_seed(seed), {"options": options} if options else {}

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -15,21 +15,11 @@ from machin.errors import ConfigError
 _STATE = "state/"
 
 
-def write_demonstrations(path: Path, steps: Sequence[Mapping[str, Any]]) -> None:
-    """Each step has `state`, a dict, and other fields. After an error an older file is intact."""
+def write_demonstrations(file: BinaryIO, steps: Sequence[Mapping[str, Any]]) -> None:
+    """Each step has `state`, a dict, and other fields."""
     arrays: Any = {_STATE + k: np.stack([s["state"][k] for s in steps]) for k in steps[0]["state"]}
     arrays |= {name: np.stack([s[name] for s in steps]) for name in steps[0] if name != "state"}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                np.savez_compressed(file, **arrays)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be written ({error.strerror}).") from error
+    np.savez_compressed(file, **arrays)
 
 
 def read_demonstrations(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The most likely action of an actor that only knows how to sample."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,44 +28,54 @@ class Greedy(TorchFunctionMode):
     """
 
     def __enter__(self) -> "Greedy":
-        self._generator = torch.get_rng_state()
+        # An export has no values to compare, and checks for randomness itself.
+        self._generator = None if torch.compiler.is_exporting() else torch.get_rng_state()
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        if not torch.equal(self._generator, torch.get_rng_state()):
+        if self._generator is not None and not torch.equal(self._generator, torch.get_rng_state()):
             _warn_of_sampling()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name not in _DRAWS:
-            return func(*args, **kwargs)
-        state = torch.get_rng_state()
-        sample = func(*args, **kwargs)  # for its shape, type and device
-        torch.set_rng_state(state)
-        first = args[0] if args else kwargs.get("input", kwargs.get("mean", 0.0))
-        if name == "multinomial":
-            return first.topk(sample.shape[-1]).indices
-        if name == "bernoulli":
-            return (first > 0.5).to(sample.dtype)
-        if name == "_sample_dirichlet":
-            return first / first.sum(-1, keepdim=True)
-        if name == "normal_":
-            return sample.fill_(args[1] if len(args) > 1 else kwargs.get("mean", 0.0))
-        return torch.zeros_like(sample) + (first if name == "normal" else 0)
+        if (centre := _CENTRES.get(getattr(func, "__name__", ""))) is None:
+            return func(*args, **(kwargs or {}))
+        options = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
+        out = options.pop("out", None)
+        result = centre(*args, **options)
+        return result if out is None else out.resize_as_(result).copy_(result)
 
 
-_DRAWS = {
-    "multinomial",
-    "bernoulli",
-    "_sample_dirichlet",
-    "normal",
-    "normal_",
-    "randn",
-    "randn_like",
+# The arguments have PyTorch's names, because callers may use them as keywords.
+
+
+def _multinomial(input: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    if replacement or num_samples == 1:
+        best = input.argmax(-1, keepdim=True)
+        return best if num_samples == 1 else best.repeat_interleave(num_samples, -1)
+    return input.topk(num_samples).indices
+
+
+def _bernoulli(input: Tensor, p: float | None = None) -> Tensor:
+    return (input > 0.5).to(input.dtype) if p is None else torch.full_like(input, p > 0.5)
+
+
+def _normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    if size is not None:
+        return torch.zeros(size, **options) + mean
+    return mean + (torch.zeros_like(std) if isinstance(std, Tensor) else 0)
+
+
+_CENTRES: dict[str, Callable[..., Tensor]] = {
+    "multinomial": _multinomial,
+    "bernoulli": _bernoulli,
+    "_sample_dirichlet": lambda input: input / input.sum(-1, keepdim=True),
+    "normal": _normal,
+    "normal_": lambda tensor, mean=0.0, std=1.0: tensor.fill_(mean),
+    "randn": torch.zeros,
+    "randn_like": torch.zeros_like,
 }
 
 

@@ -1,6 +1,7 @@
-"""Training and evaluating algorithms on environments."""
+"""Training, evaluating and exporting algorithms on environments."""
 
 from machin.rl.evaluation import evaluate
+from machin.rl.exporting import export
 from machin.rl.runner import EnvRunner
 
-__all__ = ["EnvRunner", "evaluate"]
+__all__ = ["EnvRunner", "evaluate", "export"]

@@ -17,11 +17,14 @@ from machin.engine import Events
 from machin.env.adapters import adapt, innermost
 from machin.env.batch import in_training
 from machin.env.demonstrations import write_demonstrations
+from machin.env.files import replacing, writing
 from machin.env.resumable import layers
 from machin.env.spaces import from_action, from_list, to_actions
 from machin.errors import ConfigError
 from machin.frame import Algorithm
 from machin.log import logger
+from machin.rl.filming import filmed
+from machin.rl.video import check_video
 
 _SIDE_BY_SIDE = 20
 _MAX_EPISODE_STEPS = 100_000
@@ -105,17 +108,29 @@ def evaluate(
     seed: Seed = 0,
     *,
     record: str | os.PathLike[str] | None = None,
+    video: str | os.PathLike[str] | None = None,
 ) -> list[float]:
     """The greedy policy's return in each episode. The global generators are left as they were.
 
     `env` is an id, a mapping, an instance or a function. No `seed` gives the episodes that a run
     trained on, or chose its best version by. `record` is a file to write the episodes to, for GAIL.
+    `video` is an `.mp4` or a `.gif` file to show the first episode in.
     """
-    steps: list[list[Any]] | None = None if record is None else [[] for _ in range(episodes)]
+    archive, film = (None if path is None else Path(path).expanduser() for path in (record, video))
+    if film is not None:
+        check_video(film)
+        if archive is not None and archive.resolve() == film.resolve():
+            raise ConfigError(f"record and video are both {film}.")
+    steps: list[list[Any]] = [[] for _ in range(episodes)]
     with rng.fenced(), ExitStack() as stack:
+        file = None if archive is None else stack.enter_context(replacing(archive))
         rng.seed(seed)
         envs = open_envs(env, episodes, stack)
-        returns = play(agent, envs, rng.derive(seed, rng.Stream.TEST, episodes), steps=steps)
-    if record is not None and steps is not None:
-        write_demonstrations(Path(record).expanduser(), [step for own in steps for step in own])
+        if film is not None:
+            envs[0] = filmed(envs[0], env, film, stack)
+        seeds = rng.derive(seed, rng.Stream.TEST, episodes)
+        returns = play(agent, envs, seeds, steps=None if file is None else steps)
+        if archive is not None and file is not None:
+            with writing(archive):
+                write_demonstrations(file, [step for own in steps for step in own])
     return returns

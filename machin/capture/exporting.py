@@ -1,0 +1,100 @@
+"""A module to a `torch.export` program with a free batch size."""
+
+import builtins
+import io
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.export import Dim, ExportedProgram
+from torch.fx import Graph
+from torch.utils._pytree import tree_map
+
+from machin.capture.trace import _ONE_AT_A_TIME
+from machin.capture.watch import Watch
+from machin.log import logger
+
+# They count with `len` on their own tensors, and need plain numbers.
+_TRACING_PACKAGES = ("torch", "sympy")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters print, warn and log, about themselves. What they print becomes a debug line."""
+    printed = io.StringIO()
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(redirect_stdout(printed))
+            stack.enter_context(redirect_stderr(printed))
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable()
+            yield
+    finally:
+        if printed.getvalue():
+            logger.debug("The exporter printed:\n%s", printed.getvalue())
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Without the checks of `torch.distributions`, which branch on data."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+@contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """Let `len(tensor)` mean `tensor.shape[0]`.
+
+    Python turns the result of `__len__` into a plain number, which would fix the batch size.
+    """
+    plain, thread = builtins.len, threading.get_ident()
+
+    def symbolic(value: Any, /) -> Any:
+        if issubclass(type(value), Tensor) and threading.get_ident() == thread:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if caller.partition(".")[0] not in _TRACING_PACKAGES and value.ndim:
+                return value.shape[0]
+        return plain(value)
+
+    builtins.len = symbolic
+    try:
+        yield
+    finally:
+        builtins.len = plain
+
+
+def export_program(module: nn.Module, example: Any) -> ExportedProgram:
+    """`module(example)` for any size of dimension 0. `example` is a tensor or a dict of them."""
+    batch = Dim("batch")
+    shapes = tree_map(lambda _: {0: batch}, example)
+    # The watch follows nothing. It tells the library's code that it cannot branch on values.
+    with _ONE_AT_A_TIME, torch.no_grad(), unvalidated(), Watch(()).watching(None), _symbolic_len():
+        program = torch.export.export(module, (example,), dynamic_shapes=(shapes,), strict=False)
+    _prune(program.graph)
+    program.graph_module.recompile()
+    return program
+
+
+def _prune(graph: Graph) -> None:
+    """An actor's log-probability and entropy are dead here, and may need what ONNX lacks."""
+    for node in graph.nodes:
+        node.meta.pop("stack_trace", None)  # the author's paths and source lines
+        for source in node.all_input_nodes:
+            source.users.setdefault(node)  # PyTorch loses some when it inlines a no_grad block
+    # These would keep dead code alive, and tie the program to the CPU.
+    checks = torch.ops.aten._assert_tensor_metadata.default
+    for node in graph.find_nodes(op="call_function", target=checks):
+        graph.erase_node(node)
+    graph.eliminate_dead_code()

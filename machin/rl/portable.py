@@ -1,0 +1,122 @@
+"""An agent's `predict` for a batch, as one module of tensor operations."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from machin.checkpoint.wrappers import unwrap
+from machin.env import teams
+from machin.frame import Algorithm
+from machin.frame.buffers import Buffer
+from machin.model.features import observation_parts
+
+
+class _PlainCopies(TorchFunctionMode):
+    """Tensors are copied to the CPU. `deepcopy` alone refuses one that a `forward` has kept."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **(kwargs or {}))
+
+
+def stand_in(agent: Algorithm) -> tuple[Algorithm, list[nn.Module]]:
+    """A copy on the CPU, and its modules. A trace leaves fake tensors in what a policy assigns.
+
+    It shares what is large and only serves training, and what cannot be copied.
+    """
+    twin = object.__new__(type(agent))
+    buffers = [value for value in vars(agent).values() if isinstance(value, Buffer)]
+    memo: dict[int, Any] = {id(part): part for part in (*buffers, *agent.optimizers)}
+    memo[id(agent)] = twin
+    with _PlainCopies():
+        for layer in reversed([layer for model in agent.top_models for layer in model.modules()]):
+            if (inner := unwrap(layer)) is not layer:  # of torch.compile or DDP
+                memo[id(layer)] = copy.deepcopy(inner, memo)
+        copy.deepcopy(agent.top_models, memo)
+        for name, value in vars(agent).items():
+            vars(twin)[name] = _copy_or_share(value, memo)
+    modules = [value for value in memo.values() if isinstance(value, nn.Module)]
+    for module in modules:
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False).data = parameter.data.cpu()
+    return twin, modules
+
+
+def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError, copy.Error):  # it holds a lock, an open file or the like
+        for half_made in list(memo)[known:]:
+            del memo[half_made]
+        return value
+
+
+def modules_in_use(modules: list[nn.Module], work: Callable[[], object]) -> list[nn.Module]:
+    """The outermost of `modules` that `work` calls, so that a file need not hold a critic."""
+    unseen, used = set(map(id, modules)), []
+
+    def note(module: nn.Module, _: Any) -> None:
+        if id(module) in unseen:
+            used.append(module)
+            unseen.difference_update(map(id, module.modules()))
+
+    with register_module_forward_pre_hook(note):
+        work()
+    return used
+
+
+def input_spaces(observations: Space[Any], actions: Space[Any]) -> dict[str, tuple[str, Any]]:
+    """For each key of a state, the name of its input in a file, and its space."""
+    parts = observation_parts(observations)
+    if not isinstance(actions, spaces.Dict):
+        return {key: (key, part) for key, part in parts.items()}
+    named = [
+        {key: (str(name) if list(own) == ["state"] else f"{name}/{key}", own[key]) for key in own}
+        for name, own in zip(actions, teams.split_state(parts, len(actions)), strict=True)
+    ]
+    return teams.join_states(named)
+
+
+class Portable(nn.Module):
+    """`from_list`, the greedy policy, and `to_actions`, without their steps through NumPy."""
+
+    def __init__(self, agent: Algorithm, models: list[nn.Module], names: Mapping[str, str]) -> None:
+        super().__init__()
+        self.models = nn.ModuleList(models)  # their tensors become the program's weights
+        self._agent, self._names = agent, dict(names)
+
+    def forward(self, observation: Any) -> Any:
+        given = observation if isinstance(observation, dict) else {"state": observation}
+        state = {key: _column(given[name]) for key, name in self._names.items()}
+        action, space = self._agent.policy(state, False)["action"], self._agent.action_space
+        if not isinstance(space, spaces.Dict):
+            return _accepted(action, space)
+        parts = teams.split_actions(action, list(space.values()))
+        return {str(n): _accepted(a, own) for (n, own), a in zip(space.items(), parts, strict=True)}
+
+
+def _column(value: Tensor) -> Tensor:
+    value = value.float() if value.is_floating_point() else value
+    return value[:, None] if value.ndim == 1 else value
+
+
+def _accepted(action: Tensor, space: Any) -> Tensor:
+    action = action.reshape(action.shape[0], *space.shape)
+    if isinstance(space, spaces.Box):
+        wide = np.float32 if space.dtype == np.float32 else np.float64
+        low, high = (torch.from_numpy(bound.astype(wide)) for bound in (space.low, space.high))
+        action = action.to(low.dtype).maximum(low).minimum(high)
+    elif np.any(start := getattr(space, "start", 0)):
+        action = action + torch.from_numpy(np.array(start, np.int64))
+    return action.to(getattr(torch, space.dtype.name))
