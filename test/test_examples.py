@@ -16,6 +16,9 @@ def blocks(page, language):
 
 def write_files(page, directory):
     """The first line of each is "# name.ext"."""
+    modules = [block for block in blocks(page, "python") if re.match(r"# \w+\.py\n", block)]
+    for block in modules:
+        (directory / block.split()[1]).write_text(block)
     for language in ("yaml", "json", "toml"):
         for block in blocks(page, language):
             title, _, text = block.partition("\n")
