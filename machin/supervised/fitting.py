@@ -29,6 +29,10 @@ class Fitting:
         """Whether the latest epoch reached its end, instead of being cut short."""
         self._counting = False  # whether the tally belongs to an epoch in progress
 
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self._epoch_length or self.feed.length
+
     def begin(self, max_steps: float, saved: Mapping[str, Any] | None) -> None:
         self._counting = False
         self._began_with = self._optimizers()

@@ -19,16 +19,18 @@ from machin.engine import (
     MetricsCallback,
     ProgressCallback,
     State,
+    TensorboardCallback,
 )
 from machin.engine.dispatcher import Function, FunctionCallback, claims_callbacks, registering
 from machin.engine.layout import run_directory
 from machin.engine.loop import Engine
 from machin.engine.run_config import ConfigCallback
-from machin.engine.versions import load_version
+from machin.engine.versions import Choice, load_version
 from machin.errors import ConfigError
 from machin.log import logger
 from machin.supervised.evaluator import Evaluator
 from machin.supervised.feed import Feed
+from machin.supervised.fine_tuning import initializer
 from machin.supervised.fitting import Fitting
 from machin.supervised.learner import Learner
 from machin.supervised.monitor import Monitor, parse_monitor
@@ -68,6 +70,9 @@ class Runner:
         validate_every: Count = 1,
         epoch_length: Count | None = None,
         compile: bool | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        init_version: Choice | None = None,
+        tensorboard: bool = False,
         progress: bool = True,
         callbacks: Sequence[Callback] = (),
         **options: Any,
@@ -95,6 +100,8 @@ class Runner:
             for name in _EVALUATED
             if (source := dataloaders.get(name)) is not None
         }
+        if validate_every != 1 and not self._evaluators:
+            raise ConfigError("validate_every has no use without a valid or test loader.")
         shared = any(made is not dataloaders[name] for name, made in self._evaluators.items())
         tally = Tally(copy.deepcopy(metrics) if shared else metrics)
         distributed.join()
@@ -112,27 +119,31 @@ class Runner:
         split = next(iter(self._evaluators), "train")
         watched, mode = parse_monitor(monitor or "loss", split, known)
         hold = directory is None and (monitor is not None or patience is not None)
-        self._monitor = Monitor(
-            self._fitting,
-            watched,
-            mode,
-            f"{split}_loss",
-            patience,
-            validate_every if self._evaluators else 1,
-            hold,
-        )
+        loss = f"{split}_loss"
+        self._monitor = Monitor(self._fitting, watched, mode, loss, patience, validate_every, hold)
 
-        own, defaults = [*callbacks, self._monitor], list[Callback]()
+        own = [*callbacks, self._monitor]
+        defaults: list[Callback] = [TensorboardCallback()] if tensorboard else []
         if self._evaluators:
             own.append(EvaluationCallback(self._evaluate, epochs=validate_every))
         if directory is not None:
-            train = {"metrics": metrics, "monitor": monitor, "patience": patience, "out": out}
-            train |= {"seed": seed, "checkpoint_every": checkpoint_every, "keep": keep}
-            train |= {"validate_every": validate_every, "epoch_length": epoch_length}
-            built_from = self.learner._saving.config or {}
-            self._record = ConfigCallback(
-                self.learner, data=built_from.get("data"), train=train | {"compile": compile}
-            )
+            train = {
+                "metrics": metrics,
+                "monitor": monitor,
+                "patience": patience,
+                "out": out,
+                "seed": seed,
+                "checkpoint_every": checkpoint_every,
+                "keep": keep,
+                "validate_every": validate_every,
+                "epoch_length": epoch_length,
+                "compile": compile,
+                "init_from": init_from,
+                "init_version": init_version,
+                "tensorboard": tensorboard,
+            }
+            data = (self.learner._saving.config or {}).get("data")
+            self._record = ConfigCallback(self.learner, data=data, train=train)
             by_epoch = None if checkpoint_every else 1
             saving = CheckpointCallback(
                 checkpoint_every, epochs=by_epoch, keep=keep, metric=watched, mode=mode
@@ -140,9 +151,10 @@ class Runner:
             own.append(self._record)
             defaults += [MetricsCallback(), saving]
         if progress:
-            last = [name for name in known if name.startswith(split)][:2][-1]
-            defaults.append(ProgressCallback(["train_loss", watched if monitor else last]))
-        self._engine = Engine(self.learner, self._fitting, directory, own, defaults)
+            shown = [name for name in known if name.startswith(split)]
+            defaults.append(ProgressCallback(["train_loss", *shown, watched]))
+        initialize = initializer(self.learner, directory, init_from, init_version, self._monitor)
+        self._engine = Engine(self.learner, self._fitting, directory, own, defaults, initialize)
         self.state.update(model=self.learner.model, optimizer=self.learner.optimizer)
 
     @property
@@ -161,7 +173,7 @@ class Runner:
             if not model.training:  # otherwise, layers that the user put in evaluation mode stay so
                 model.train()
         state = self.state
-        state.steps_per_epoch = self._fitting._epoch_length or self._fitting.feed.length
+        state.steps_per_epoch = self._fitting.steps_per_epoch
         with self._fitting.running():
             self._engine.fit(max_steps or math.inf, max_epochs or (math.inf if max_steps else 1))
         if not (state.finishing or state.stopping or state.rank):
@@ -174,7 +186,7 @@ class Runner:
         if monitor.best is None:
             raise ConfigError(f"no epoch has had the metric {monitor.metric} yet.")
         if self.state.out is not None:
-            step = str(monitor.best["step"])
+            step = monitor.best["step"]
             load_version(self.learner, self.state.out, step, monitor.metric, monitor.mode)
         elif monitor.weights is None:
             raise ConfigError("the best weights are kept only with out, monitor or patience.")

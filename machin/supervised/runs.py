@@ -9,7 +9,7 @@ from machin.arguments import refuse_unknown, validate
 from machin.config import Config
 from machin.config.files import writable
 from machin.config.references import construct, import_object, resolve
-from machin.engine.run_config import require_same, train_section
+from machin.engine.run_config import LENGTHS, require_same, train_section
 from machin.engine.versions import load_version
 from machin.errors import ConfigError
 from machin.supervised import data
@@ -68,11 +68,7 @@ def _metrics(given: Any) -> Any:
 
 def build_runner(config: Config, device: str = "cpu") -> Runner:
     """The runner for a complete config. It refuses to continue a run that had another."""
-    train = {
-        key: value
-        for key, value in config["train"].items()
-        if key not in ("epochs", "steps", "workers")
-    }
+    train = {k: v for k, v in config["train"].items() if k not in (*LENGTHS, "workers")}
     if train["seed"] is not None:
         rng.seed(train["seed"])
     learner = learner_of(config).init_from_config(config, device)
@@ -89,7 +85,7 @@ def evaluate_version(config: Config, run: Path, choice: str | None, device: str)
     if "frame_config" not in config or config["data"] is None:
         raise ConfigError(f"the model or the data of {run} was built in Python. Evaluate it there.")
     config = complete(config)
-    config["train"].update(out=None, checkpoint_every=None)
+    config["train"].update(out=None, checkpoint_every=None, tensorboard=False)
     runner = build_runner(config, device)
     if not runner._evaluators:
         raise ConfigError(f"the data of {run} has no valid or test loader.")

@@ -182,7 +182,7 @@ class Trainer:
             monitor=monitor,
             out=cfg.CKPT_DIR,
             seed=cfg.SEED,
-            validate_every=1 if by_steps else cfg.VALIDATE_INTERVAL or 1,
+            validate_every=1 if by_steps or self.val_loader is None else cfg.VALIDATE_INTERVAL or 1,
             epoch_length=cfg.VALIDATE_INTERVAL if by_steps else None,
             progress=self._progress,
             callbacks=self._callbacks,

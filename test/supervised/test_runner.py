@@ -272,6 +272,8 @@ def test_loss_that_is_not_finite_stops_the_run(tmp_path, precision):
         ({"monitor": "+mine"}, "has no number mine"),
         ({"metrics": {"mine": lambda a, b: 1}, "monitor": "mine"}, r"write \+mine"),
         ({"checkpoint_every": 2}, "no use without out"),
+        ({"validate_every": 2}, "no use without a valid or test loader"),
+        ({"init_version": "best"}, "no use without init_from"),
         ({"acumulate": 2}, "Did you mean accumulate"),
         ({"patiense": 2}, "Did you mean patience"),
         ({"learning_rate": 0.1}, "go with an optimizer's class"),

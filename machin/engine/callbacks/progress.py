@@ -68,7 +68,7 @@ class ProgressCallback(Callback):
             redirect_stdout=Console().is_terminal,
             disable=idle or not (console.is_terminal and redraws),  # it still estimates the time
         )
-        self._task = self._display.add_task("", total=1, completed=_share_done(state))
+        self._task = self._display.add_task("", total=1, completed=_share_done(state))  # type: ignore[arg-type]
         if not self._display.disable:
             self._show(state)
             self._display.start()
