@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import distributed as dist
 
-from machin.arguments import Finite, Positive, checked, validate
+from machin.arguments import Finite, checked, validate
 from machin.errors import ConfigError, TrainingError
 
-TIMEOUT_VARIABLE, DEFAULT_TIMEOUT = "MACHIN_TIMEOUT", 300.0
+Seconds = Annotated[Finite, Field(gt=0, le=1e9)]  # a longer wait overflows the transport's clock
+
+_TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "MACHIN_TIMEOUT", 300.0
 
 _alone: ContextVar[bool] = ContextVar("alone", default=False)
 
@@ -60,15 +63,15 @@ def talking() -> Iterator[None]:
 
 
 @checked
-def join(timeout: Positive | None = None, backend: str | None = None) -> None:
+def join(timeout: Seconds | None = None, backend: Literal["gloo", "nccl"] | None = None) -> None:
     """Join the job that `torchrun` started, if it did. A runner calls this itself.
 
     A rank gives up on the others after `timeout` seconds: by default `MACHIN_TIMEOUT`, or 300.
     """
     if _alone.get() or not launched() or os.environ["WORLD_SIZE"] == "1" or dist.is_initialized():
         return
-    seconds = timeout or os.environ.get(TIMEOUT_VARIABLE, DEFAULT_TIMEOUT)
-    limit = timedelta(seconds=validate(TIMEOUT_VARIABLE, seconds, Finite))
+    seconds = timeout or os.environ.get(_TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT)
+    limit = timedelta(seconds=validate(_TIMEOUT_VARIABLE, seconds, Seconds))
     # Starting takes longer than a step, and ranks start at different times.
     patience = max(limit, timedelta(seconds=60))
     address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +16,7 @@ from unittest import mock
 from machin.distributed.group import busy
 from machin.errors import ConfigError, TrainingError
 
-LOOPBACK = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
 
 
 class WorkerFailed(TrainingError):
@@ -29,7 +30,7 @@ def run_workers(
     arguments: Sequence[Any],
     count: int,
     max_restarts: int = 0,
-    address: str = LOOPBACK,
+    address: str = _LOOPBACK,
     port: int = 0,
 ) -> dict[int, Any]:
     """Run a program or a function on `count` ranks, and return what each returned.
@@ -41,6 +42,8 @@ def run_workers(
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    if not 0 <= port < 2**16:
+        raise ConfigError(f"MASTER_PORT is at most 65535, not {port}.")
     # A store listens on every interface unless it is given its socket. The agent's is this one.
     try:
         listener = socket.create_server((address, port))
@@ -57,10 +60,9 @@ def run_workers(
         variables = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count))}
         stack.enter_context(mock.patch.dict(os.environ, threads | dict(os.environ) | variables))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            stack.callback(
-                signal.signal, number, signal.getsignal(number)
-            )  # the agent leaves its own
+        if threading.current_thread() is threading.main_thread():  # the agent leaves its handlers
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+                stack.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
         chatter = logging.getLogger("torch.distributed.elastic")
         stack.callback(chatter.setLevel, chatter.level)
         chatter.setLevel(logging.CRITICAL)

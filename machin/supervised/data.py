@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from machin.arguments import Count, Natural, checked
-from machin.errors import ConfigError, nearest, suggest
+from machin.errors import ConfigError, nearest, needs_extra, suggest
 
 __all__ = ["Datasets", "get_dataloaders_from_torchvision"]
 
@@ -76,13 +76,11 @@ def _idx_dataset(image_file: Path, label_file: Path) -> TensorDataset:
 
 
 def _from_torchvision(name: str, root: Path, download: bool, transform: Any) -> list[Any]:
-    try:
+    purpose = f"{name} with a transform" if name in _IDX else name
+    if name in _IDX and transform is None:
+        purpose = f"{root} does not hold the four IDX files of {name}, and torchvision"
+    with needs_extra("vision", purpose):
         from torchvision import datasets, transforms
-    except ImportError as error:
-        cause = "a transform" if transform else f"{root} does not hold the four IDX files, so it"
-        raise ConfigError(
-            f"{name}: {cause if name in _IDX else 'this data set'} needs: pip install torchvision"
-        ) from error
     options = {"download": download, "transform": transform or transforms.ToTensor()}
     parts: list[dict[str, Any]] = [{"train": True}, {"train": False}]
     if name == Datasets.SVHN:

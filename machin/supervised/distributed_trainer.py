@@ -46,10 +46,10 @@ class DistributedTrainer(Trainer):
         self._creators = train_loader_creator, val_loader_creator
 
     def _check_distribution(self) -> None:
-        given = self.cfg.get("DISTRIBUTED") or {}
-        if self._settings.DISTRIBUTED.SYNC_BATCH_NORM and not torch.cuda.is_available():
+        settings = self._settings.DISTRIBUTED
+        if settings.SYNC_BATCH_NORM and not torch.cuda.is_available():
             raise ConfigError("DISTRIBUTED.SYNC_BATCH_NORM: PyTorch has it only for GPUs.")
-        if given.get("BACKEND") == "nccl" and not torch.cuda.is_available():
+        if settings.BACKEND == "nccl" and not torch.cuda.is_available():
             raise ConfigError("DISTRIBUTED.BACKEND: nccl needs GPUs. Use gloo, or leave it out.")
 
     def _train(self, *arguments: Any) -> State:
@@ -62,8 +62,8 @@ class DistributedTrainer(Trainer):
             return super()._train(*arguments)
         self.runner = None
         self.model.share_memory()  # which is how the weights come back
-        place = {"address": settings.MASTER_ADDR, "port": settings.MASTER_PORT or 0}
-        results = run_workers(_work, [(self, arguments)], settings.WORLD_SIZE, **place)  # type: ignore[arg-type]
+        address, port = settings.MASTER_ADDR, settings.MASTER_PORT or 0
+        results = run_workers(_work, [(self, arguments)], settings.WORLD_SIZE, 0, address, port)
         return State(model=self.model, **results[0])
 
     def _place(self) -> None:

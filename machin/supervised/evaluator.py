@@ -29,23 +29,23 @@ class Evaluator:
         step: Callable[[Pair], dict[str, Any]] | None = None,
     ) -> None:
         feed.require_loader(loader, "evaluation")
-        self.learner, self.loader = learner, loader
+        self._learner, self._loader = learner, loader
         self._tally, self._step = Tally(metrics), step or learner.eval_step
         self._own_part: Any = None
 
     def run(self) -> dict[str, Any]:
-        """The loss and each metric, by name. Other ranks take no part, unless a metric asks."""
+        """The loss and each metric, by name. Other ranks take no part."""
         with alone():
-            return self._run(self.loader, State(fire=lambda event: None))
+            return self._run(self._loader, State(fire=lambda event: None))
 
     def _run_in(self, state: State) -> dict[str, Any]:
         """A runner's validation: the batches fire events, and the ranks share them."""
         if self._own_part is None:
-            self._own_part = shard(self.loader) if world_size() > 1 else self.loader
+            self._own_part = shard(self._loader) if world_size() > 1 else self._loader
         return self._run(self._own_part, state)
 
     def _run(self, loader: Any, state: State) -> dict[str, Any]:
-        learner, tally = self.learner, self._tally
+        learner, tally = self._learner, self._tally
         tally.reset(learner._device)
         with feed.fenced(loader), learner._evaluating():
             for batch in loader:
@@ -57,5 +57,5 @@ class Evaluator:
                 tally.add(result, state.targets, count_samples(*pair), learner._sums_losses)
                 state.fire(Events.VALID_BATCH_END)
         if not sum(exchange(tally.samples)):
-            raise feed.no_batches(self.loader, "evaluation")
+            raise feed.no_batches(self._loader, "evaluation")
         return tally.results()

@@ -18,7 +18,7 @@ from machin.supervised import batches, feed
 from machin.supervised.metrics import AverageMeter, EndpointError
 from machin.supervised.modes import evaluating
 from machin.supervised.profiling import Profiler
-from machin.supervised.tally import adapt
+from machin.supervised.tally import adapt, compute_alone, restart
 
 __all__ = ["eval_model", "profile_inference", "run_inference", "warmup"]
 
@@ -93,23 +93,21 @@ def _run(
     device, metric = parse_device(device), adapt(EndpointError() if metric is None else metric)
     meter, seconds, samples = AverageMeter(), 0.0, 0
     model.to(device)
-    metric.reset()
-    if isinstance(metric, nn.Module):
-        metric.to(device)
+    restart(metric, device)
     recording = nullcontext(lambda: None) if profiler is None else profiler._recording()
     with feed.fenced(loader), evaluating(model), recording as step:
         for output, targets, taken in _predictions(model, loader, device, pad_divisor):
             count = batches.count_samples(output, targets)
             metric.update(output if scale == 1 else output * scale, targets)
             if by_batch:
-                meter.update(metric.compute(), count)
+                meter.update(compute_alone(metric), count)
                 metric.reset()
             seconds, samples = seconds + taken, samples + count
             step()
         if not samples:
             raise feed.no_batches(loader, "evaluation")
     if not by_batch:
-        meter.update(metric.compute(), samples)
+        meter.update(compute_alone(metric), samples)
     return meter, seconds / samples
 
 

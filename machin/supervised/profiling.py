@@ -43,7 +43,7 @@ class Profiler:
             raise ConfigError(f"Profiler, model_name: {model_name!r} cannot be a file's name.")
         if profile_cuda and not torch.cuda.is_available():
             raise ConfigError("Profiler, profile_cuda: there is no CUDA device.")
-        self.model_name, self.log_dir = model_name, Path(log_dir)
+        self._model_name, self._log_dir = model_name, Path(log_dir)
         self._unrecorded = skip_first + wait + warmup
         kinds = profiler.ProfilerActivity
         wanted = {kinds.CPU: profile_cpu or not profile_cuda, kinds.CUDA: profile_cuda}
@@ -59,9 +59,9 @@ class Profiler:
     @contextmanager
     def _recording(self) -> Iterator[Callable[[], None]]:
         """Gives the function to call after each batch."""
-        with reporting(f"{self.log_dir} cannot be written"):
-            self.log_dir.mkdir(parents=True, exist_ok=True)
-        write = profiler.tensorboard_trace_handler(str(self.log_dir), self.model_name)
+        with reporting(f"{self._log_dir} cannot be written"):
+            self._log_dir.mkdir(parents=True, exist_ok=True)
+        write = profiler.tensorboard_trace_handler(str(self._log_dir), self._model_name)
         with profiler.profile(on_trace_ready=write, **self._options) as session:
             yield session.step
         if session.step_num <= self._unrecorded:

@@ -144,9 +144,13 @@ class DataloaderCreator:
         seed: Seed = 0,
         world_size: Count | None = None,
     ) -> None:
-        self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
-        self.num_workers, self.pin_memory, self.collate_fn = num_workers, pin_memory, collate_fn
-        self.seed, self.world_size = seed, world_size
+        self._batch_size, self._shuffle, self._drop_last = batch_size, shuffle, drop_last
+        self._seed, self._world_size = seed, world_size
+        self._options: dict[str, Any] = {
+            "num_workers": num_workers,
+            "pin_memory": pin_memory,
+            "collate_fn": collate_fn,
+        }
         self._datasets: list[Dataset[Any]] = []
 
     def add_dataset(self, ds: Any) -> None:
@@ -159,7 +163,7 @@ class DataloaderCreator:
 
     @checked
     def get_dataloader(self, rank: Natural = 0) -> DataLoader[Any]:
-        ranks = self.world_size or distributed.world_size()
+        ranks = self._world_size or distributed.world_size()
         if not self._datasets:
             raise ConfigError("the DataloaderCreator is empty. Call add_dataset first.")
         if rank >= ranks or distributed.world_size() not in (1, ranks):
@@ -167,12 +171,6 @@ class DataloaderCreator:
                 f"rank {rank} of {ranks} is asked for, but {distributed.world_size()} are running."
             )
         data: Any = ConcatDataset(self._datasets) if self._datasets[1:] else self._datasets[0]
-        order = _Order(len(data), self.seed) if self.shuffle else range(len(data))
-        own = Shard(BatchSampler(order, self.batch_size, self.drop_last), rank, ranks, False)
-        return DataLoader(
-            data,
-            batch_sampler=own,
-            num_workers=self.num_workers,
-            collate_fn=self.collate_fn,
-            pin_memory=self.pin_memory,
-        )
+        order = _Order(len(data), self._seed) if self._shuffle else range(len(data))
+        own = Shard(BatchSampler(order, self._batch_size, self._drop_last), rank, ranks, False)
+        return DataLoader(data, batch_sampler=own, **self._options)

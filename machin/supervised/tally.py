@@ -2,7 +2,9 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -105,6 +107,30 @@ def adapt(metric: Any) -> Any:
     )
 
 
+def restart(metric: Any, device: Any) -> None:
+    metric.reset()
+    if isinstance(metric, nn.Module):
+        metric.to(device)
+
+
+def compute_alone(metric: Any) -> Any:
+    """Of what this process has seen. TorchMetrics and Ignite would wait for the other ranks."""
+    with ExitStack() as stack:
+
+        def replace(owner: Any, name: str, result: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, lambda: result)
+
+        if isinstance(metric, nn.Module):
+            for part in metric.modules():
+                if hasattr(part, "distributed_available_fn"):
+                    replace(part, "distributed_available_fn", False)
+        elif isinstance(metric, _Ignite):  # it has no such switch, and asks its own module
+            replace(sys.modules["ignite.distributed"], "get_world_size", 1)
+            replace(sys.modules["ignite.distributed"], "get_rank", 0)
+        return metric.compute()
+
+
 def _name(metric: Any) -> str:
     if isinstance(metric, str):
         return metric.lower()
@@ -142,9 +168,7 @@ class Tally:
     def reset(self, device: Any) -> None:
         self.samples, self._means = 0, {}
         for metric in self.metrics.values():
-            metric.reset()
-            if isinstance(metric, nn.Module):
-                metric.to(device)
+            restart(metric, device)
 
     def add(self, result: Mapping[str, Any], targets: Any, samples: int, summed: bool) -> None:
         self.samples += samples
@@ -175,7 +199,7 @@ class Tally:
             if world_size() > 1 and isinstance(metric, Metric) and type(metric).update in _ADDING:
                 found[name] = metric._over_ranks()
             elif self.samples or reduces:
-                value = metric.compute()
+                value = metric.compute() if world_size() > 1 else compute_alone(metric)
                 if world_size() > 1 and not (reduces or isinstance(metric, _Function)):
                     _warn_of_averaging(name)
                 for key, part in value.items() if isinstance(value, Mapping) else [(None, value)]:

@@ -11,15 +11,17 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from machin import ConfigError, Runner, TrainingError
 from machin.checkpoint import list_versions, verify, writer
-from machin.distributed import rank, world_size
+from machin.distributed import join, rank, world_size
 from machin.engine import Events, on
 from machin.supervised import (
     Accuracy,
     DataloaderCreator,
     DistributedTrainer,
+    Evaluator,
     Learner,
     StandardLearner,
     Trainer,
+    eval_model,
 )
 from test.distributed.helpers import all_equal, die, logged, on_ranks
 from test.helpers import metrics_of
@@ -250,3 +252,43 @@ def test_busy_port_is_named():
         )
         with pytest.raises(ConfigError, match=f"127.0.0.1:{port} is in use"):
             trainer.train()
+
+
+def test_one_rank_can_save_and_evaluate_alone_with_the_metrics_of_any_library(tmp_path):
+    def work():
+        if not rank():
+            return None
+        model = network()
+        Learner(model).save(tmp_path)
+        metrics = {
+            "torchmetrics": torchmetrics.Accuracy("multiclass", num_classes=3),
+            "ignite": ignite.metrics.Accuracy(),
+        }
+        found = Evaluator(Learner(model), loader(), metrics).run()
+        return [*found.values(), *(eval_model(model, loader(), "cpu", m) for m in metrics.values())]
+
+    expected = (network()(INPUTS).argmax(1) == CLASSES).sum().item() / 22
+    assert on_ranks(2, work)[1] == pytest.approx([expected] * 4)
+    assert verify(tmp_path) == {0: []}
+
+
+def test_every_rank_starts_from_the_version_that_is_fine_tuned(tmp_path):
+    runner(out=tmp_path).fit(2)
+
+    def work():
+        run = runner(init_from=tmp_path)
+        run.fit()
+        return flat(run.learner.model)
+
+    for weights in on_ranks(2, work):
+        torch.testing.assert_close(weights, work(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"backend": "mpi"}, "'gloo' or 'nccl'"), ({}, "MACHIN_TIMEOUT")]
+)
+def test_join_names_a_bad_setting_before_it_connects(options, message, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MACHIN_TIMEOUT": "-1"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=message):
+        join(**options)

@@ -56,7 +56,7 @@ def test_damaged_idx_file_is_named(files, message, tmp_path):
 
 def test_other_data_needs_torchvision(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    with pytest.raises(ConfigError, match="does not hold the four IDX files.*install torchvision"):
+    with pytest.raises(ConfigError, match=r"does not hold the four IDX files.*install .*\[vision"):
         get_dataloaders_from_torchvision("fashion_mnist", tmp_path)
     with pytest.raises(ConfigError, match="Did you mean CIFAR10"):
         get_dataloaders_from_torchvision("cifar-10", tmp_path)
