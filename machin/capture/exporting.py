@@ -7,12 +7,18 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, MultivariateNormal
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph
 from torch.utils._pytree import tree_map
@@ -43,14 +49,18 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def unvalidated() -> Iterator[None]:
-    """Without the checks of `torch.distributions`, which branch on data."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        Distribution.set_default_validate_args(before)
+        setattr(owner, name, before)
+
+
+def unvalidated() -> AbstractContextManager[None]:
+    """Without the checks of `torch.distributions`, which branch on data."""
+    return _replaced(Distribution, "_validate_args", False)
 
 
 @contextmanager
@@ -68,19 +78,38 @@ def _symbolic_len() -> Iterator[None]:
                 return value.shape[0]
         return plain(value)
 
-    builtins.len = symbolic
-    try:
+    with _replaced(builtins, "len", symbolic):
         yield
-    finally:
-        builtins.len = plain
+
+
+@contextmanager
+def _centred_normals() -> Iterator[None]:
+    """A greedy draw is the mean plus a Cholesky factor times 0, and ONNX cannot factorise."""
+
+    def mean(self: MultivariateNormal, sample_shape: Any = ()) -> Tensor:
+        return self.loc.expand(self._extended_shape(sample_shape))
+
+    with _replaced(MultivariateNormal, "rsample", mean):
+        yield
 
 
 def export_program(module: nn.Module, example: Any) -> ExportedProgram:
-    """`module(example)` for any size of dimension 0. `example` is a tensor or a dict of them."""
+    """`module(example)`, which draws no random numbers, for any size of dimension 0.
+
+    `example` is a tensor or a dict of them.
+    """
     batch = Dim("batch")
     shapes = tree_map(lambda _: {0: batch}, example)
     # The watch follows nothing. It tells the library's code that it cannot branch on values.
-    with _ONE_AT_A_TIME, torch.no_grad(), unvalidated(), Watch(()).watching(None), _symbolic_len():
+    watching = Watch(()).watching(None)
+    with (
+        _ONE_AT_A_TIME,
+        torch.no_grad(),
+        watching,
+        unvalidated(),
+        _centred_normals(),
+        _symbolic_len(),
+    ):
         program = torch.export.export(module, (example,), dynamic_shapes=(shapes,), strict=False)
     _prune(program.graph)
     program.graph_module.recompile()

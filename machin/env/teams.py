@@ -13,12 +13,16 @@ from machin.env.actions import option_counts
 from machin.errors import ConfigError
 
 
-def join_states(states: Sequence[Any]) -> dict[str, Any]:
+def by_key(observation: Any) -> dict[str, Any]:
     """Serves for states, observations and their spaces. One that is no mapping is `state`."""
+    return dict(observation) if isinstance(observation, Mapping) else {"state": observation}
+
+
+def join_states(states: Sequence[Any]) -> dict[str, Any]:
     return {
         f"{agent}/{key}": value
         for agent, state in enumerate(states)
-        for key, value in (state if isinstance(state, Mapping) else {"state": state}).items()
+        for key, value in by_key(state).items()
     }
 
 

@@ -17,6 +17,7 @@ Arrays = np.ndarray | dict[str, np.ndarray]
 """A batch of observations or actions. A dict has the keys of a Dict space, or a team's names."""
 
 _OPSET = 18  # the oldest that PyTorch's exporter writes without converting
+_LARGEST_ONNX = 1 << 31  # bytes, the limit of Protocol Buffers
 _FATAL = 4  # onnxruntime logs each error that it also raises
 
 
@@ -61,9 +62,11 @@ class _Onnx(Format):
             import onnxscript  # noqa: F401  # torch.onnx imports it only once the trace is done
         onnxruntime.disable_telemetry_events()  # if the program had loaded it already
         self._runtime = onnxruntime
-        self._strip = onnx_ir.passes.common.ClearMetadataAndDocStringPass()
+        self._passes = onnx_ir.passes.common
 
     def encode(self, program: ExportedProgram, inputs: list[str], agents: list[str]) -> bytes:
+        if sum(tensor.nbytes for tensor in program.state_dict.values()) >= _LARGEST_ONNX:
+            raise ConfigError("one ONNX file holds at most 2 GiB. A .pt2 file has no such limit.")
         inputs = inputs or ["observation"]
         outputs = [f"action/{name}" for name in agents] or ["action"]
         outputs = [f"next_{name}" if name in inputs else name for name in outputs]
@@ -78,7 +81,8 @@ class _Onnx(Format):
         graph = exported.model.graph
         for value in (*graph.inputs, *graph.outputs):
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
-        self._strip(exported.model)  # the author's paths and source lines
+        self._passes.NameFixPass()(exported.model)  # a key such as `linear` names a node as well
+        self._passes.ClearMetadataAndDocStringPass()(exported.model)  # the author's paths
         return exported.model_proto.SerializeToString()
 
     def load(self, data: bytes) -> Callable[[Arrays], list[np.ndarray]]:

@@ -13,9 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from machin.checkpoint.wrappers import unwrap
 from machin.env import teams
+from machin.errors import ConfigError
 from machin.frame import Algorithm
 from machin.frame.buffers import Buffer
 from machin.model.features import observation_parts
+
+_UNCOPYABLE = (TypeError, RuntimeError, copy.Error)  # for a lock, an open file or the like
 
 
 class _PlainCopies(TorchFunctionMode):
@@ -36,18 +39,21 @@ def stand_in(agent: Algorithm) -> tuple[Algorithm, list[nn.Module]]:
     """
     twin = object.__new__(type(agent))
     buffers = [value for value in vars(agent).values() if isinstance(value, Buffer)]
-    memo: dict[int, Any] = {id(part): part for part in (*buffers, *agent.optimizers)}
+    memo: dict[int, Any] = {id(part): part for part in (*buffers, *agent.optimizers, agent._saving)}
     memo[id(agent)] = twin
-    with _PlainCopies():
+    with _PlainCopies(), torch.no_grad():
         for layer in reversed([layer for model in agent.top_models for layer in model.modules()]):
             if (inner := unwrap(layer)) is not layer:  # of torch.compile or DDP
                 memo[id(layer)] = copy.deepcopy(inner, memo)
-        copy.deepcopy(agent.top_models, memo)
+        try:
+            copy.deepcopy(agent.top_models, memo)
+        except _UNCOPYABLE as error:
+            raise ConfigError(f"its models cannot be copied ({error}).") from error
         for name, value in vars(agent).items():
             vars(twin)[name] = _copy_or_share(value, memo)
     modules = [value for value in memo.values() if isinstance(value, nn.Module)]
     for module in modules:
-        for parameter in module.parameters(recurse=False):
+        for parameter in module.parameters():
             parameter.requires_grad_(False).data = parameter.data.cpu()
     return twin, modules
 
@@ -56,7 +62,7 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     known = len(memo)
     try:
         return copy.deepcopy(value, memo)
-    except (TypeError, RuntimeError, copy.Error):  # it holds a lock, an open file or the like
+    except _UNCOPYABLE:
         for half_made in list(memo)[known:]:
             del memo[half_made]
         return value
@@ -68,7 +74,8 @@ def modules_in_use(modules: list[nn.Module], work: Callable[[], object]) -> list
 
     def note(module: nn.Module, _: Any) -> None:
         if id(module) in unseen:
-            used.append(module)
+            if not isinstance(module, torch.jit.ScriptModule):  # its weights become constants
+                used.append(module)
             unseen.difference_update(map(id, module.modules()))
 
     with register_module_forward_pre_hook(note):
@@ -97,7 +104,7 @@ class Portable(nn.Module):
         self._agent, self._names = agent, dict(names)
 
     def forward(self, observation: Any) -> Any:
-        given = observation if isinstance(observation, dict) else {"state": observation}
+        given = teams.by_key(observation)
         state = {key: _column(given[name]) for key, name in self._names.items()}
         action, space = self._agent.policy(state, False)["action"], self._agent.action_space
         if not isinstance(space, spaces.Dict):

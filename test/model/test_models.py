@@ -61,6 +61,20 @@ def test_greedy_gives_the_centre_of_each_kind_of_draw():
             assert torch.equal(draw, mean)
 
 
+def test_greedy_draws_nothing_whatever_the_arguments():
+    mean, generator = torch.tensor([0.25, 0.75]), torch.Generator()
+    before = generator.get_state(), torch.get_rng_state()
+    with Greedy():
+        assert dist.Categorical(mean).sample((3,)).tolist() == [1, 1, 1]
+        assert mean.multinomial(2, generator=generator).tolist() == [1, 0]
+        assert torch.bernoulli(mean, 0.9).tolist() == [1, 1]
+        assert torch.normal(2.0, mean).tolist() == [2, 2]
+        assert torch.normal(2.0, 1.0, size=(1, 2)).tolist() == [[2, 2]]
+        torch.randn(2, generator=generator, out=mean)
+    assert mean.tolist() == [0, 0]
+    assert all(map(torch.equal, before, (generator.get_state(), torch.get_rng_state())))
+
+
 def test_moments_match_numpy_over_uneven_batches():
     rows, moments = torch.randn(20, 3) * 5 + 100, Moments((3,))
     for batch in rows.split([1, 12, 7]):
