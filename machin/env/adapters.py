@@ -12,12 +12,12 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from machin.env.actions import MASK, option_counts
-from machin.env.teams import join_states
+from machin.env.teams import by_key, join_states
 from machin.errors import ConfigError
 
 _GYM, _PARALLEL, _TURNS = "gym.Env", "pettingzoo.ParallelEnv", "pettingzoo.AECEnv"
 _OLD_METADATA = {"render_modes": "render.modes", "render_fps": "video.frames_per_second"}
-Result = tuple[Any, float, bool, bool, dict[str, Any]]
+_Result = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 def _ancestors(cls: type) -> set[str]:
@@ -35,7 +35,7 @@ def adapt(env: Any) -> Any:
         raise ConfigError(f"the agents of {env} take turns. Use its parallel_env.")
     if "gym.VectorEnv" in kinds:
         raise ConfigError("gym's vector environments are not supported. Use num_envs.")
-    return OldGym(env) if _GYM in kinds else Team(env) if _PARALLEL in kinds else env
+    return _OldGym(env) if _GYM in kinds else Team(env) if _PARALLEL in kinds else env
 
 
 def innermost(env: gymnasium.Env[Any, Any]) -> Any:
@@ -65,7 +65,7 @@ class _Adapter(gymnasium.Env[Any, Any]):
         return str(self.inner)
 
 
-class OldGym(_Adapter):
+class _OldGym(_Adapter):
     """`step` may return four values or five, and `reset` may take a seed or leave it to `seed`."""
 
     def __init__(self, inner: Any) -> None:
@@ -100,7 +100,7 @@ class OldGym(_Adapter):
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         return result if has_info else (result, {})
 
-    def step(self, action: Any) -> Result:
+    def step(self, action: Any) -> _Result:
         result = self.inner.step(action)
         if len(result) == 5:
             return result
@@ -161,7 +161,7 @@ class Team(_Adapter):
         observations, _ = self.inner.reset(seed=self._episode_seed(seed), options=options)
         return self._observe(observations), {}
 
-    def step(self, action: Mapping[Any, Any]) -> Result:
+    def step(self, action: Mapping[Any, Any]) -> _Result:
         result = self.inner.step({name: action[name] for name in self.inner.agents})
         rewards = np.array([result[1].get(name, 0.0) for name in self._names], np.float32)
         terminals = np.array([result[2].get(name, True) for name in self._names], bool)
@@ -179,13 +179,13 @@ class ActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         if not (options := sum(option_counts(env.action_space))):
             raise ConfigError(f"ActionMask needs discrete actions, not {env.action_space}.")
-        parts = _by_key(env.observation_space) | {MASK: spaces.MultiBinary(options)}
+        parts = by_key(env.observation_space) | {MASK: spaces.MultiBinary(options)}
         self.observation_space = spaces.Dict(list(parts.items()))
 
     def _observe(self, observation: Any, info: Mapping[str, Any]) -> dict[str, Any]:
         if MASK not in info:
             raise ConfigError(f"ActionMask needs info[{MASK!r}], which {self.env} does not give.")
-        return _by_key(observation) | {MASK: np.asarray(info[MASK], np.int8)}
+        return by_key(observation) | {MASK: np.asarray(info[MASK], np.int8)}
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**options)
@@ -194,7 +194,3 @@ class ActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         observation, *outcome, info = self.env.step(action)
         return self._observe(observation, info), *outcome, info
-
-
-def _by_key(observation: Any) -> dict[str, Any]:
-    return dict(observation) if isinstance(observation, Mapping) else {"state": observation}

@@ -71,7 +71,7 @@ class EnvList(Environments):
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
 
     def _observe(self) -> dict[str, Tensor]:
-        return spaces.from_list([env.observation for env in self.envs])
+        return spaces.from_list([env._observation for env in self.envs])
 
     def reset(self, seeds: list[int]) -> None:
         for env, seed in zip(self.envs, seeds, strict=True):

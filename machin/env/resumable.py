@@ -44,7 +44,7 @@ def savers(env: Any) -> list[Any]:
 
 
 def _needs_replay(layer: Any) -> bool:
-    """Whether a layer may hold state that neither it nor `wrapper_counters` saves."""
+    """Whether a layer may hold state that neither it nor `_wrapper_counters` saves."""
     if hasattr(type(layer), "load_state_dict") or type(layer) in _UNDERSTOOD:
         return False
     return not any(type(layer).step is plain.step for plain in _PLAIN)
@@ -64,7 +64,7 @@ def fingerprint(previous: int, *values: Any) -> int:
     return previous
 
 
-def wrapper_counters(env: Any) -> list[dict[str, Any]]:
+def _wrapper_counters(env: Any) -> list[dict[str, Any]]:
     """What outlives an episode in Gymnasium's normalising wrappers, and the time limit's count."""
     found = []
     for layer in layers(env):
@@ -78,7 +78,7 @@ def wrapper_counters(env: Any) -> list[dict[str, Any]]:
     return found
 
 
-def set_wrapper_counters(env: Any, saved: list[dict[str, Any]]) -> None:
+def _set_wrapper_counters(env: Any, saved: list[dict[str, Any]]) -> None:
     # Other wrappers than those saved show as a replay that differs.
     for layer, counters in zip(layers(env), copy.deepcopy(saved), strict=False):
         for name, value in counters.items():
@@ -98,8 +98,7 @@ class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
-        self.observation: Any = None
-        """The latest observation."""
+        self._observation: Any = None
         self.restarted = False
         """True after a `load_state_dict` that had to start a new episode."""
         self._savers = savers(env)
@@ -115,21 +114,21 @@ class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
             "seed": seed,
             "options": copy.deepcopy(options),
             "generator": self.np_random.bit_generator.state,
-            "wrappers": wrapper_counters(self.env),
+            "wrappers": _wrapper_counters(self.env),
         }
         if self._replays:  # the environment's own state is set anew by the reset
             wrapping = (layer for layer in self._savers if layer is not self.unwrapped)
             self._start["own"] = copy.deepcopy([layer.state_dict() for layer in wrapping])
-        self.observation, info = self.env.reset(seed=seed, options=options)
+        self._observation, info = self.env.reset(seed=seed, options=options)
         self._actions = []
-        self._digest = fingerprint(0, self.observation)
-        return self.observation, info
+        self._digest = fingerprint(0, self._observation)
+        return self._observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if self._replays:
             self._actions.append(action if type(action) is int else copy.deepcopy(action))
         result = self.env.step(action)
-        self.observation = result[0]
+        self._observation = result[0]
         if self._replays:
             self._digest = fingerprint(self._digest, result[0], result[1])
         return result
@@ -143,8 +142,8 @@ class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
             "generator": self.np_random.bit_generator.state,
             "sampler": self.action_space.np_random.bit_generator.state,
             "own": [layer.state_dict() for layer in self._savers if started],
-            "observation": self.observation if self._savers else None,
-            "wrappers": wrapper_counters(self.env),
+            "observation": self._observation if self._savers else None,
+            "wrappers": _wrapper_counters(self.env),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> Any:
@@ -155,8 +154,8 @@ class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
                 replayed = self._replay(state)
             for layer, own in zip(self._savers, state["own"], strict=False):
                 layer.load_state_dict(own)
-                self.observation = state["observation"]
-            set_wrapper_counters(self.env, state["wrappers"])
+                self._observation = state["observation"]
+            _set_wrapper_counters(self.env, state["wrappers"])
         self.np_random.bit_generator.state = state["generator"]
         self.action_space.np_random.bit_generator.state = state["sampler"]
         self.restarted = not (replayed or state["own"])
@@ -171,12 +170,12 @@ class Resumable(gymnasium.Wrapper[Any, Any, Any, Any]):
             )
         if self.restarted:
             self.reset()
-        return self.observation
+        return self._observation
 
     def _replay(self, state: Mapping[str, Any]) -> bool:
         start, actions = state["start"], state["actions"]
         self.np_random.bit_generator.state = start["generator"]
-        set_wrapper_counters(self.env, start["wrappers"])
+        _set_wrapper_counters(self.env, start["wrappers"])
         for layer, own in zip(self._savers, start.get("own", ()), strict=False):
             layer.load_state_dict(copy.deepcopy(own))
         self.reset(seed=start["seed"], options=copy.deepcopy(start["options"]))

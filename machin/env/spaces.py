@@ -25,14 +25,12 @@ def _column(values: Any) -> Tensor:
 
 def from_batched(observations: Any) -> dict[str, Tensor]:
     """A state from a vector environment's observations."""
-    if isinstance(observations, Mapping):
-        return {key: _column(values) for key, values in observations.items()}
-    return {"state": _column(observations)}
+    return {key: _column(values) for key, values in teams.by_key(observations).items()}
 
 
 def from_list(observations: Sequence[Any]) -> dict[str, Tensor]:
     """A state from one observation per environment."""
-    if isinstance(first := observations[0], dict):
+    if isinstance(first := observations[0], (dict, Mapping)):
         return {key: _column([observation[key] for observation in observations]) for key in first}
     return {"state": _column(observations)}
 

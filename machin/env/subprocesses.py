@@ -17,13 +17,13 @@ from machin.env import spaces
 from machin.env.batch import Environments, Step, outcomes
 from machin.env.resumable import Resumable
 
-Make = Callable[[], gymnasium.Env[Any, Any]]
+_Make = Callable[[], gymnasium.Env[Any, Any]]
 
 
 class _Worker(Resumable):
     """A vector environment can give its members different values only by setting an attribute."""
 
-    def __init__(self, make: Make, parent: int) -> None:
+    def __init__(self, make: _Make, parent: int) -> None:
         self._in_worker = os.getpid() != parent
         if self._in_worker:
             # After a signal to the whole job, the parent still needs each state for its save.
@@ -48,7 +48,7 @@ class _Worker(Resumable):
 class Subprocesses(Environments):
     """Gives the transitions and the snapshots that `EnvList` would."""
 
-    def __init__(self, make: Make, count: int) -> None:
+    def __init__(self, make: _Make, count: int) -> None:
         workers = [partial(_Worker, make, os.getpid())] * count
         self._vector = AsyncVectorEnv(workers, autoreset_mode=AutoresetMode.DISABLED)
         self.count = count
@@ -81,5 +81,5 @@ class Subprocesses(Environments):
     def load_state_dict(self, state: Mapping[str, Any]) -> list[int]:
         self._vector.reset(seed=0)  # it steps no environment that it has not seen reset
         self._vector.set_attr("snapshot", list(state["envs"]))
-        self.state = spaces.from_list(self._vector.get_attr("observation"))
+        self.state = spaces.from_list(self._vector.get_attr("_observation"))
         return np.flatnonzero(self._vector.get_attr("restarted")).tolist()

@@ -13,7 +13,7 @@ from machin.env.actions import MASK
 from machin.errors import ConfigError
 
 
-class Inputs(NamedTuple):
+class _Inputs(NamedTuple):
     names: tuple[str, ...]
     required: tuple[str, ...]
     takes_any: bool  # **kwargs
@@ -21,21 +21,21 @@ class Inputs(NamedTuple):
 
 
 @functools.cache
-def _inputs(forward: Callable[..., Any]) -> Inputs:
+def _inputs(forward: Callable[..., Any]) -> _Inputs:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = tuple(p.name for p in named if p.default is p.empty)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     by_position = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
     lone = len(by_position) == 1 and len(named) <= 1 and not takes_any
-    return Inputs(tuple(p.name for p in named), required, takes_any, lone)
+    return _Inputs(tuple(p.name for p in named), required, takes_any, lone)
 
 
-def inputs_of(model: nn.Module) -> Inputs:
+def inputs_of(model: nn.Module) -> _Inputs:
     model = unwrap(model)
     if isinstance(model, ScriptModule):  # it keeps its signature in a schema
         names = tuple(argument.name for argument in model.forward.schema.arguments[1:])  # type: ignore[attr-defined]
-        return Inputs(names, (), False, len(names) == 1)
+        return _Inputs(names, (), False, len(names) == 1)
     return _inputs(type(model).forward)
 
 

@@ -11,7 +11,6 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from machin.env import spaces as conversion
 from machin.env import teams
 from machin.env.actions import MASK
 from machin.errors import ConfigError
@@ -90,9 +89,7 @@ class MultiAgent(OffPolicyAlgorithm):
             raise ConfigError("predict needs the agents' names, from a runner or a loaded version.")
         if missing := [name for name in self.action_space if name not in observation]:
             raise ConfigError(f"predict needs an observation for {missing[0]}.")
-        joint = teams.join_states([observation[name] for name in self.action_space])
-        action = self.policy(conversion.from_list([joint]), False)["action"]
-        return conversion.to_actions(action, self.action_space, 1)[0]
+        return super().predict(teams.join_states([observation[n] for n in self.action_space]))
 
     def store_episodes(self, episodes: Sequence[Iterable[Mapping[str, Any]]]) -> None:
         """Store one episode, given as each agent's own list of transitions."""

@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from machin.env.teams import by_key
 from machin.errors import ConfigError
 from machin.model.images import ImageEncoder, as_floats, is_image
 
@@ -16,7 +17,7 @@ _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 def observation_parts(space: Space[Any]) -> dict[str, Space[Any]]:
     """The space of each key of a state."""
-    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"state": space}
+    parts = by_key(space)
     for part in parts.values():
         if not isinstance(part, _ARRAYS):
             raise ConfigError(
@@ -67,7 +68,7 @@ class Features:
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
 
-class ImageFeatures(nn.Module):
+class _ImageFeatures(nn.Module):
     """As `Features`, but each image goes through convolutions first."""
 
     def __init__(self, parts: dict[str, Space[Any]]) -> None:
@@ -76,18 +77,18 @@ class ImageFeatures(nn.Module):
         rest = [(key, part) for key, part in parts.items() if key not in images]
         self._keys, self._images = tuple(parts), tuple(images)
         self.encoders = nn.ModuleList(images.values())
-        self.rest = Features(spaces.Dict(rest)) if rest else None
-        self.size = sum(part.size for part in (*images.values(), self.rest) if part is not None)
+        self._rest = Features(spaces.Dict(rest)) if rest else None
+        self.size = sum(part.size for part in (*images.values(), self._rest) if part is not None)
 
     def forward(self, state: Tensor | None, others: dict[str, Tensor]) -> Tensor:
         given = _entries(self._keys, state, others)
         pairs = zip(self._images, self.encoders, strict=True)
         columns = [encoder(given[key]) for key, encoder in pairs]
-        return torch.cat(columns if self.rest is None else [*columns, self.rest(None, given)], 1)
+        return torch.cat(columns if self._rest is None else [*columns, self._rest(None, given)], 1)
 
 
-def features_for(observation: int | Space[Any], cnn: bool) -> Features | ImageFeatures:
+def features_for(observation: int | Space[Any], cnn: bool) -> Features | _ImageFeatures:
     parts = {} if isinstance(observation, int) else observation_parts(observation)
     if cnn and any(map(is_image, parts.values())):
-        return ImageFeatures(parts)
+        return _ImageFeatures(parts)
     return Features(observation)

@@ -68,13 +68,13 @@ class QNetwork(nn.Module):
         cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features, self.dueling = features_for(observation, cnn), dueling
+        self.features, self._dueling = features_for(observation, cnn), dueling
         outputs = math.prod(_counts(actions, self)) + dueling
         self.layers = mlp([self.features.size, *hidden, outputs], activation, noisy=noisy)
 
     def forward(self, state: Tensor | None = None, **others: Tensor) -> Tensor:
         output = self.layers(self.features(state, others))
-        return dueling_sum(output) if self.dueling else output
+        return dueling_sum(output) if self._dueling else output
 
 
 class DistributionalQNetwork(nn.Module):
@@ -94,13 +94,13 @@ class DistributionalQNetwork(nn.Module):
         cnn: bool = True,
     ) -> None:
         super().__init__()
-        self.features, self.dueling, self.atoms = features_for(observation, cnn), dueling, atoms
+        self.features, self._dueling, self._atoms = features_for(observation, cnn), dueling, atoms
         outputs = (math.prod(_counts(actions, self)) + dueling) * atoms
         self.layers = mlp([self.features.size, *hidden, outputs], activation, noisy=noisy)
 
     def forward(self, state: Tensor | None = None, **others: Tensor) -> Tensor:
-        logits = self.layers(self.features(state, others)).unflatten(1, (-1, self.atoms))
-        return (dueling_sum(logits) if self.dueling else logits).softmax(2)
+        logits = self.layers(self.features(state, others)).unflatten(1, (-1, self._atoms))
+        return (dueling_sum(logits) if self._dueling else logits).softmax(2)
 
 
 class ValueNetwork(nn.Module):

@@ -44,14 +44,19 @@ class Moments(nn.Module):
         return (value / deviation).clamp(-_LIMIT, _LIMIT)
 
 
+def _layer_name(key: str) -> str:
+    return "of_" + quote(key, safe="").replace(".", "%2E")
+
+
+def _state_key(layer_name: str) -> str:
+    return unquote(layer_name.removeprefix("of_"))
+
+
 class StateNormalizer(nn.Module):
     """Standardises each floating-point key of a state. It learns its shapes from the first."""
 
-    def _name(self, key: str) -> str:
-        return "of_" + quote(key, safe="").replace(".", "%2E")  # a valid name for a layer
-
     def prepare(self, key: str, shape: tuple[int, ...]) -> Any:
-        if (name := self._name(key)) not in self._modules:
+        if (name := _layer_name(key)) not in self._modules:
             self.add_module(name, Moments(shape))
         return self._modules[name]
 
@@ -63,7 +68,7 @@ class StateNormalizer(nn.Module):
     def _key(self, key: str, state: Mapping[str, Any]) -> str:
         """A lone entry that the user names is the one that a runner and `predict` call `state`."""
         if len(state) == len(self._modules) == 1:
-            known = unquote(next(iter(self._modules)).removeprefix("of_"))
+            known = _state_key(next(iter(self._modules)))
             return known if "state" in (key, known) else key
         return key
 
@@ -73,9 +78,9 @@ class StateNormalizer(nn.Module):
     def _normalize(self, key: str, value: Tensor) -> Tensor:
         if key == MASK or not (value.is_floating_point() and self._modules):
             return value
-        moments: Any = self._modules.get(self._name(key))
+        moments: Any = self._modules.get(_layer_name(key))
         if moments is None or moments.mean.shape != value.shape[1:]:
-            known = ", ".join(name.removeprefix("of_") for name in self._modules)
+            known = ", ".join(map(_state_key, self._modules))
             raise ConfigError(
                 f"the state normaliser has no statistics for {key} of shape "
                 f"{list(value.shape[1:])}. It was trained on: {known}."

@@ -81,7 +81,7 @@ def test_environment_in_extra_continues_exactly(make, before, tmp_path, caplog):
     play(env, before)
     Pair().save(tmp_path, extra={"env": env})
     observation = other.load_state_dict(Pair().resume(tmp_path).extra["env"])
-    assert np.array_equal(observation, env.observation)
+    assert np.array_equal(observation, env._observation)
     assert play(other, 60) == play(env, 60)
     assert not warnings_in(caplog)
 
