@@ -60,7 +60,7 @@ def _function_signature(function: Callable[..., Any]) -> tuple[dict[str, Argumen
     """A function's named arguments, and whether it has *args and **kwargs."""
     try:
         hints = typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):  # a name imported for type checkers only: nothing to check by
+    except (NameError, TypeError, AttributeError, SyntaxError):  # meant for type checkers only
         hints = {}
     parameters = inspect.signature(function).parameters.values()
     kinds = {item.kind for item in parameters}
@@ -94,6 +94,15 @@ def signature_of(cls: type) -> dict[str, Argument]:
         if not (by_position or by_keyword):
             break
     return found
+
+
+def arguments_of(target: Any) -> dict[str, Argument]:
+    """What a class or a function takes. Nothing, where that cannot be told."""
+    if isinstance(target, functools.partial):
+        return arguments_of(target.func)
+    if isinstance(target, type):
+        return signature_of(target)
+    return _function_signature(target)[0] if inspect.isfunction(target) else {}
 
 
 def refuse_unknown(where: str, given: Iterable[str], known: Iterable[str], what: str) -> None:

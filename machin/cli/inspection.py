@@ -2,14 +2,17 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from machin.cli import options
-from machin.errors import CheckpointError
+from machin.errors import CheckpointError, ConfigError
+from machin.log import logger
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -24,11 +27,35 @@ def list_algorithms() -> None:
     from machin.rl import runs
 
     rows = [("Algorithm", "Actions", "Tuned recipes")]
-    for name, cls in runs.shipped().items():
+    shipped = runs.shipped()
+    with redirect_stdout(sys.stderr):  # a package may print when it is imported
+        offered = _offered(shipped)
+    for name, cls in (shipped | offered).items():
         actions = ", ".join(space.__name__ for space in cls.action_spaces)
-        rows.append((name, actions, ", ".join(runs.recipes(name))))
+        origin = f"(from {cls.__module__})" if name in offered else ", ".join(runs.recipes(name))
+        rows.append((name, actions, origin))
     _print_table(rows)
     print("\nAny other Gymnasium environment gets the algorithm's general recipe.")
+
+
+def _offered(shipped: dict[str, Any]) -> dict[str, Any]:
+    """The algorithms of entry points. Each one that cannot be used gets a warning."""
+    from machin.rl import plugins
+
+    found: dict[str, Any] = {}
+    try:
+        points = plugins.offered()
+    except ConfigError as error:
+        logger.warning("%s", error)
+        return found
+    for point in points:
+        try:
+            if point.name.lower() in map(str.lower, shipped):
+                raise ConfigError(f"{plugins.describe(point)} has a shipped algorithm's name.")
+            found[point.name] = plugins.named(point.name)
+        except ConfigError as error:
+            logger.warning("%s", error)
+    return found
 
 
 def versions(directory: options.Directory, as_json: options.Json = False) -> None:

@@ -9,7 +9,7 @@ ConfigFile = Annotated[
     Path | None,
     Argument(metavar="[CONFIG]", help="A YAML, JSON or TOML file. It replaces the recipe."),
 ]
-Algo = Annotated[str | None, Option(help="An algorithm's name, or the import path of your own.")]
+Algo = Annotated[str | None, Option(help="A name from `machin list`, or an import path.")]
 Env = Annotated[str | None, Option(help="An id such as CartPole-v1, or an import path.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="A.B=C", help="Change one key of the config.")

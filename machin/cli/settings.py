@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from machin.cli import options
-from machin.errors import located
 
 
 def assemble(
@@ -18,11 +17,12 @@ def assemble(
     **train: Any,
 ) -> Any:
     """The complete config: the file or the recipe, then the flags, then `--set`."""
-    from machin.config import load_config_file, merge_config
-    from machin.config.files import assign
+    from machin.config import merge_config
+    from machin.config.assignments import assign
+    from machin.config.mapping import sources_of, with_sources
     from machin.rl import runs
 
-    base: Any = {} if file is None else load_config_file(file)
+    base: Any = {} if file is None else runs.read_file(file)
     flags: dict[str, Any] = {"train": {k: v for k, v in train.items() if v is not None}}
     if "data" in base and flags["train"].keys() & {"steps", "epochs"}:  # it replaces either limit
         flags["train"] = {"steps": None, "epochs": None} | flags["train"]
@@ -37,9 +37,19 @@ def assemble(
     if file is None:
         choosing = [text for text in assignments if text.startswith(("frame=", "env"))]
         base = runs.recipe_for(assign(flags, choosing))
-    with located_in(file):
-        config = assign(merge_config(base, flags), assignments)
-        return runs_of(config).complete(config)
+        base = with_sources(base, {})  # a recipe's lines are of no use to its user
+    config = assign(merge_config(base, flags), assignments)
+    with located_in(file, config):
+        return with_sources(_complete(config), sources_of(config))
+
+
+def _complete(config: Any) -> Any:
+    runs = runs_of(config)
+    if hasattr(runs, "learner_of"):
+        from machin.supervised.run_values import conformed
+
+        config = conformed(runs.learner_of(config), config)
+    return runs.complete(config)
 
 
 def runs_of(config: Any) -> Any:
@@ -48,13 +58,16 @@ def runs_of(config: Any) -> Any:
     return import_module(f"machin.{'supervised' if supervised else 'rl'}.runs")
 
 
-def located_in(file: Path | None) -> AbstractContextManager[None]:
-    return located(f"{file}, " if file else "")
+def located_in(file: Path | None, settings: Any = None) -> AbstractContextManager[None]:
+    """Name the file in a block's mistakes; with `settings` from `assemble`, the line too."""
+    from machin.config import sources
+
+    return sources.located_in(file, settings)
 
 
 def check(settings: Any, file: Path | None) -> None:
     """Build what a config describes, to find its mistakes."""
-    with located_in(file):
+    with located_in(file, settings):
         if "data" in settings:
             runs_of(settings).learner_of(settings).init_from_config(settings)
         elif settings["env"] is not None:

@@ -11,12 +11,15 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
-from machin.arguments import refuse_unknown, validate
-from machin.config.references import classes_in, resolve
+from machin.arguments import arguments_of, refuse_unknown, validate
+from machin.config.conforming import conform, conform_keywords, conform_table
+from machin.config.references import classes_in, if_found, resolve, respelled
+from machin.config.sources import unspelled
 from machin.env.adapters import ActionMask, adapt, innermost, is_env_class
-from machin.errors import ConfigError, suggest
+from machin.errors import ConfigError, install_advice, suggest
 
 Env = gymnasium.Env[Any, Any]
 
@@ -40,6 +43,42 @@ def factory(env: Any) -> Callable[[], Env]:
         "env is an id, a Gymnasium environment or vector environment, or a function that makes "
         f"one; not {env!r}."
     )
+
+
+def conform_env(env: Any, where: str) -> Any:
+    """A config's description of an environment, with its values in the types that they need."""
+    if not isinstance(env, dict):
+        return _id(env, where)
+    if "id" in env:
+        env["id"] = _id(env["id"], f"{where}.id")
+    if env.get("kwargs") and isinstance(env.get("id"), str):
+        make = if_found(_maker, env["id"])
+        arguments = arguments_of(if_found(_creator, env["id"])) | arguments_of(make)
+        env["kwargs"] = conform_table(env["kwargs"], arguments, f"{where}.kwargs.")
+    for i, entry in enumerate(env["wrappers"] if isinstance(env.get("wrappers"), list) else ()):
+        cls, _ = if_found(_wrapper, unspelled(entry), where) or (None, None)
+        if not isinstance(entry, dict):
+            env["wrappers"][i] = respelled(entry, cls)
+        elif cls is not None:
+            entry["class"] = respelled(entry["class"], cls)
+            if "kwargs" in entry:
+                place = f"{where}.wrappers[{i}].kwargs."
+                entry["kwargs"] = conform_keywords(entry["kwargs"], cls, place)
+    return unspelled(env)
+
+
+def _id(name: Any, where: str) -> Any:
+    name = conform(name, str, where)
+    return name.strip() if isinstance(name, str) else name
+
+
+def _creator(name: str) -> Any:
+    """The class or function behind a Gymnasium id."""
+    creator = getattr(gymnasium.registry.get(name.rpartition(":")[2]), "entry_point", None)
+    try:
+        return load_env_creator(creator) if isinstance(creator, str) else creator
+    except (ImportError, AttributeError, gymnasium.error.Error) as error:
+        raise ConfigError(f"the environment {name} cannot be made: {error!r}") from error
 
 
 def make_several(env: Any, count: int, stack: ExitStack) -> list[Env]:
@@ -88,7 +127,7 @@ def _imported(load: Callable[[str], Any], name: str) -> Any:
         return load(name)
     except (ImportError, AttributeError, ValueError) as error:
         extra = _EXTRAS.get(str(getattr(error, "name", None)))
-        advice = f' In machin\'s clone, run: pip install ".[{extra}]"' if extra else ""
+        advice = f" {install_advice(extra)}" if extra else ""
         raise ConfigError(f"env: cannot import {name} ({error}).{advice}") from error
 
 

@@ -1,105 +1,88 @@
-"""Reading and writing configs: YAML, JSON, TOML and `name=value` on a command line."""
+"""Reading and writing configs: YAML, JSON and TOML."""
 
-import argparse
-import codecs
 import json
 import os
 import re
-import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from machin.config.mapping import Config, merge_config
+from machin.config import yaml_dialect
+from machin.config.document import MAX_BYTES, MAX_FILES, Fault
+from machin.config.mapping import Config, merge_config, with_sources
+from machin.config.parsing import parse
 from machin.config.references import dotted_path
 from machin.errors import ConfigError
 
 _BASE = "_BASE_"
-# YAML 1.1 wants a dot and a sign in every exponent form, so PyYAML reads 1e-3 as text.
-_EXPONENT = re.compile(r"^[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
+_KINDS = {".yaml": "yaml", ".yml": "yaml", ".json": "json", ".toml": "toml"}
 
 
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"the key {key.value} is repeated"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return node
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_list(self, data: Any) -> yaml.SequenceNode:
-        flat = not any(isinstance(item, dict) and item for item in data)
-        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
-
-
-_Dumper.add_representer(list, _Dumper.represent_list)
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key} is repeated")
-        found[key] = value
-    return found
-
-
-def _parse(text: str, suffix: str, where: str) -> Any:
+def _text(path: Path) -> str:
     try:
-        if suffix == ".json":
-            return json.loads(text, object_pairs_hook=_unique)
-        return tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{where}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{where}: {error}.") from None
-
-
-def _read(path: Path, children: tuple[Path, ...]) -> Config:
-    if path.resolve() in map(Path.resolve, children):
-        chain = " -> ".join(map(str, (*children, path)))
-        raise ConfigError(f"{children[-1]}, {_BASE}: the files name each other ({chain}).")
-    suffix = path.suffix.lower()
-    if suffix not in (".yaml", ".yml", ".json", ".toml"):
-        raise ConfigError(f"{path}: a config file ends in .yaml, .yml, .json or .toml.")
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise Fault(None, f"cannot be read ({getattr(error, 'strerror', error)})") from None
+    if len(raw) > MAX_BYTES:
+        raise Fault(None, f"it is larger than {MAX_BYTES:,} bytes, which is the limit")
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        named_by = f" It is a {_BASE} of {children[-1]}." if children else ""
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise ConfigError(f"{path}: cannot be read ({reason}).{named_by}") from None
-    values = _parse(text, suffix, str(path))
-    if values is None:
-        values = {}
-    if not isinstance(values, dict):
+        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Fault(line, "it is not UTF-8 or UTF-16 text. Save the file as UTF-8") from None
+
+
+def _read_alone(path: Path, named_by: str) -> Config:
+    try:
+        if path.suffix.lower() not in _KINDS:
+            raise Fault(None, "a config file ends in .yaml, .yml, .json or .toml")
+        values, sources = parse(_text(path), _KINDS[path.suffix.lower()], str(path))
+    except Fault as fault:
+        if fault.line is not None:
+            raise ConfigError(f"{path}, line {fault.line}: {fault.problem}.") from None
+        advice = f" It is a {_BASE} of {named_by}." if named_by else ""
+        raise ConfigError(f"{path}: {fault.problem}.{advice}") from None
+    if not isinstance(values, dict | None):
         raise ConfigError(f"{path}: a config is a mapping, not {type(values).__name__}.")
-    parents = values.pop(_BASE, [])
-    config = Config()
-    for parent in parents if isinstance(parents, list) else [parents]:
-        if not isinstance(parent, str):
-            raise ConfigError(f"{path}, {_BASE}: expected a file name, not {parent!r}.")
-        config = merge_config(config, _read(path.parent / parent, (*children, path)))
-    return merge_config(config, values)
+    return with_sources(Config(values), sources)
+
+
+def _read(path: Path, children: tuple[Path, ...], named_by: str, read: list[Path]) -> Config:
+    read.append(path)
+    own, config, chain = _read_alone(path, named_by), Config(), (*children, path)
+    parents = own.pop(_BASE, None)
+    if parents is None:
+        return own
+    source = own._sources.get((_BASE,))
+    here = f"{path}, line {source.line}" if source else str(path)
+    for name in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(name, str):
+            raise ConfigError(f"{here}, {_BASE}: expected a file name, not {name!r}.")
+        parent = named_file(name, path)
+        if any(same_file(parent, other) for other in chain):
+            circle = " -> ".join(map(str, (*chain, parent)))
+            raise ConfigError(f"{here}, {_BASE}: the files name each other ({circle}).")
+        if len(read) >= MAX_FILES:
+            raise ConfigError(f"{here}, {_BASE}: more than {MAX_FILES} files, which is the limit.")
+        config = merge_config(config, _read(parent, chain, here, read))
+    return merge_config(config, own)
+
+
+def named_file(name: str, inside: Path) -> Path:
+    """The file that another one names. Either slash serves, so that both travel between systems."""
+    return inside.parent / os.path.expanduser(name.replace("\\", "/"))
+
+
+def same_file(first: Path, second: Path) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and first.samefile(second)
 
 
 def load_config_file(
     path: str | os.PathLike[str], merge_conf: Mapping[str, Any] | None = None
 ) -> Config:
     """Read a YAML, JSON or TOML file and its `_BASE_` parents, over `merge_conf`."""
-    return merge_config(merge_conf or {}, _read(Path(path), ()))
+    return merge_config(merge_conf or {}, _read(Path(os.path.expanduser(path)), (), "", []))
 
 
 def writable(value: Any, where: str = "", *, describe: bool = False) -> Any:
@@ -133,15 +116,16 @@ def writable(value: Any, where: str = "", *, describe: bool = False) -> Any:
 
 
 def to_yaml(conf: Mapping[str, Any]) -> str:
-    return yaml.dump(writable(conf), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml_dialect.dump(writable(conf))
 
 
 def save_config(conf: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a config as YAML or JSON, by the file's ending. The file is replaced atomically."""
-    path = Path(path)
-    if path.suffix.lower() == ".json":
+    path = Path(os.path.expanduser(path))
+    kind = _KINDS.get(path.suffix.lower())
+    if kind == "json":
         text = json.dumps(writable(conf), indent=2, ensure_ascii=False) + "\n"
-    elif path.suffix.lower() in (".yaml", ".yml"):
+    elif kind == "yaml":
         text = to_yaml(conf)
     else:
         raise ConfigError(f"{path}: configs are written as .yaml or .json (TOML has no null).")
@@ -155,43 +139,3 @@ def save_config(conf: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         draft.replace(path)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be written ({error.strerror}).") from error
-
-
-def assign(conf: Mapping[str, Any], assignments: Iterable[str]) -> Config:
-    """A copy of `conf` with each `a.b=value` applied. Values are read as YAML, never evaluated."""
-    config = Config(conf)
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        *parents, last = keys = name.strip().split(".")
-        if not equals or not all(keys):
-            raise ConfigError(f"{assignment}: expected name=value, such as train.steps=1000.")
-        node: Any = config.data
-        for key in parents:
-            slot = _slot(node, key, name)
-            if (node[slot] if isinstance(node, list) else node.get(slot)) is None:
-                node[slot] = {}
-            node = node[slot]
-        node[_slot(node, last, name)] = _parse(text, ".yaml", name)
-    return config
-
-
-def _slot(node: Any, key: str, name: str) -> Any:
-    if isinstance(node, dict):
-        return key
-    if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
-        return int(key)
-    raise ConfigError(f"{name}: {node!r} has no entry {key}.")
-
-
-def load_config_cmd(merge_conf: Mapping[str, Any] | None = None) -> Config:
-    """Read each `--conf name=value` of the command line, over `merge_conf`.
-
-    Other arguments are left to the program's own parser.
-    """
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--conf", action="append", default=[])
-    try:
-        assignments = parser.parse_known_args()[0].conf
-    except argparse.ArgumentError:
-        raise ConfigError("--conf needs a name=value after it.") from None
-    return assign(merge_conf or {}, assignments)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+from machin.config.document import Keys, Source
 from machin.errors import ConfigError, suggest
 
 _ABSENT = object()
@@ -25,9 +26,11 @@ class Config(MutableMapping[str, Any]):
     """
 
     data: dict[str, Any]
+    _sources: Mapping[Keys, Source] = {}  # never changed in place, so copies share it
 
     def __init__(self, mapping: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         object.__setattr__(self, "data", plain({**(mapping or {}), **values}))
+        with_sources(self, sources_of(mapping))
 
     def __getitem__(self, key: str) -> Any:
         return self.data[key]
@@ -70,18 +73,38 @@ class Config(MutableMapping[str, Any]):
         return f"{type(self).__name__}({self.data!r})"
 
 
+def sources_of(config: Any) -> Mapping[Keys, Source]:
+    """Where a config's values were typed. It knows that only of files and the command line."""
+    return config._sources if isinstance(config, Config) else {}
+
+
+def with_sources(config: Config, sources: Mapping[Keys, Source]) -> Config:
+    object.__setattr__(config, "_sources", sources)
+    return config
+
+
 def merge_config(conf: Mapping[str, Any], merge: Mapping[str, Any]) -> Config:
     """A new config: `merge` over `conf`. Mappings merge deeply; everything else replaces."""
     for config in (conf, merge):
         if not isinstance(config, Mapping):
             raise ConfigError(f"a config is a mapping, not {type(config).__name__}.")
-    merged = Config(conf)
-    for key, value in merge.items():
-        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
-            merged[key] = merge_config(merged[key], value)
-        else:
-            merged[key] = plain(value)
-    return merged
+    merged, replaced = Config(conf), set()
+
+    def put(target: dict[str, Any], values: Mapping[str, Any], keys: Keys) -> None:
+        for key, value in values.items():
+            if isinstance(value, Mapping) and isinstance(target.get(key), Mapping):
+                put(target[key], value, (*keys, str(key)))
+            else:
+                target[key] = plain(value)
+                replaced.add((*keys, str(key)))
+
+    put(merged.data, merge, ())
+    kept = {
+        keys: source
+        for keys, source in sources_of(conf).items()
+        if not any(keys[: length + 1] in replaced for length in range(len(keys)))
+    }
+    return with_sources(merged, {**kept, **sources_of(merge)})
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:

@@ -3,11 +3,14 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from machin.arguments import refuse_unknown
+from machin.config.conforming import conform_keywords
+from machin.config.scalars import number
 from machin.errors import ConfigError, suggest
 
 
@@ -45,9 +48,14 @@ def caller_classes(kind: type) -> dict[str, type]:
 def import_object(path: str, where: str) -> Any:
     """Whatever a dotted path names."""
     try:
-        return pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(as_name(path))
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"{where}: cannot import {path} ({error}).") from error
+
+
+def as_name(text: str) -> str:
+    """As Python reads an identifier, so that the letters of an Asian keyboard serve."""
+    return unicodedata.normalize("NFKC", text).strip()
 
 
 def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | None = None) -> Any:
@@ -55,6 +63,8 @@ def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | 
 
     A dotted path is imported. Nothing is called.
     """
+    if isinstance(reference, str):
+        reference = as_name(reference)
     found = reference
     if isinstance(reference, str) and ("." in reference or ":" in reference):
         found = import_object(reference, where)
@@ -63,29 +73,72 @@ def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | 
         by_lower = {name.lower(): cls for name, cls in named.items()}
         found = named.get(reference, by_lower.get(reference.lower()))
         if found is None:
-            raise ConfigError(f"{where}: unknown name {reference}.{suggest(reference, named)}")
+            hint = suggest(reference, named)
+            raise ConfigError(f"{where}: unknown name {reference or '(empty)'}.{hint}")
     if not _is_kind(found, kind):
         shown = reference if isinstance(reference, str | type) else f"a {type(found).__name__}"
         raise ConfigError(f"{where}: {shown} is not a subclass of {kind.__name__}.")
     return found
 
 
+def if_found(find: Callable[..., Any], *arguments: Any) -> Any:
+    """None for a reference that names nothing, where a later step is the one to report that."""
+    try:
+        return find(*arguments)
+    except ConfigError:
+        return None
+
+
+def respelled(reference: Any, cls: type | None) -> Any:
+    """A bare name as its class spells it: `Adam` for `ADAM`."""
+    if isinstance(reference, str) and cls and as_name(reference).lower() == cls.__name__.lower():
+        return cls.__name__
+    return reference
+
+
 def construct(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], where: str) -> Any:
     """Call a class or a function with a config's arguments, once they are known to fit."""
     if not callable(target):
         raise ConfigError(f"{where}: a {type(target).__name__} cannot be called.")
-    name = getattr(target, "__name__", type(target).__name__)
+    name = _name(target)
+    kwargs = conform_keywords(kwargs, target, f"{where}, ")
+    refuse_unknown_keywords(target, kwargs, where)
     try:
-        signature = inspect.signature(target)
-    except ValueError:  # some built-ins have none
-        return target(*args, **kwargs)
-    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        refuse_unknown(f"{where}, ", kwargs, signature.parameters, f"keyword of {name}")
-    try:
-        signature.bind(*args, **kwargs)
+        inspect.signature(target).bind(*args, **kwargs)
+    except ValueError:  # some built-ins have no signature
+        pass
     except TypeError as error:
         raise ConfigError(f"{where}: {name}: {error}.") from None
-    return target(*args, **kwargs)
+    try:
+        return target(*args, **kwargs)
+    except TypeError as error:
+        if not (doubtful := _doubtful([*args, *kwargs.values()])):
+            raise
+        raise ConfigError(
+            f"{where}: {name} failed ({error}). If it needs a plain or a whole number in place "
+            f"of {doubtful[0]!r}, write one, or annotate that argument."
+        ) from error
+
+
+def refuse_unknown_keywords(target: Any, keywords: Iterable[str], where: str) -> None:
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:
+        return
+    if not any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
+        refuse_unknown(f"{where}, ", keywords, parameters, f"keyword of {_name(target)}")
+
+
+def _name(target: Any) -> str:
+    target = getattr(target, "func", target)
+    return getattr(target, "__name__", type(target).__name__)
+
+
+def _doubtful(values: Sequence[Any]) -> list[Any]:
+    """The quoted numbers and whole floats, such as "4" and 1e6, that no annotation converted."""
+    flat = [item for value in values for item in (value if type(value) is list else [value])]
+    quoted = [item for item in flat if isinstance(item, str) and number(item) is not None]
+    return quoted or [item for item in flat if type(item) is float and item.is_integer()]
 
 
 def _is_kind(value: Any, kind: type) -> bool:

@@ -1,74 +1,26 @@
 """Both config factories of an `Algorithm`, derived from its constructor's signature."""
 
-import inspect
 import re
-import typing
 from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space, spaces
-from torch import nn, optim
+from torch import nn
 
 from machin import model as default_networks
-from machin.arguments import Argument, refuse_unknown, signature_of, validate
+from machin.arguments import refuse_unknown, signature_of, validate
 from machin.config import Config
 from machin.config.environments import factory
 from machin.config.files import writable
-from machin.config.mapping import plain
-from machin.config.references import caller_classes, classes_in, construct, dotted_path, resolve
+from machin.config.mapping import plain, sources_of, with_sources
+from machin.config.references import as_name, classes_in, construct
 from machin.errors import ConfigError, nearest
+from machin.frame import config_keys, original
+from machin.frame.config_keys import MODEL_KEYS, NO_DEFAULT, REFERENCES, split
+from machin.frame.config_values import conformed
 from machin.frame.devices import parse_device
-
-_REQUIRED = inspect.Parameter.empty
-_MODEL_KEYS = ("models", "model_args", "model_kwargs")
-_REFERENCES: dict[str, tuple[type, Any]] = {
-    "optimizer": (optim.Optimizer, optim),
-    "lr_scheduler": (optim.lr_scheduler.LRScheduler, optim.lr_scheduler),
-    "criterion": (nn.Module, nn),
-}
-
-
-def _split(cls: Any) -> tuple[dict[str, Argument], dict[str, Argument]]:
-    """The constructor's models, in order, and its other arguments."""
-    arguments, own = signature_of(cls), inspect.signature(cls).parameters
-    declared = {*cls._is_top, *cls._is_restorable}
-    reachable = {
-        n: a for n, a in arguments.items() if a.positional or n in own or n not in declared
-    }
-
-    def annotated(argument: Argument) -> bool:
-        kinds = typing.get_args(argument.annotation) or [argument.annotation]
-        return any(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds)
-
-    known = [n for n, a in reachable.items() if n in declared or annotated(a)]
-    # Required arguments without a hint stand for the declared models that no name accounts for.
-    unnamed = [n for n, a in reachable.items() if a.annotation is Any and a.default is _REQUIRED]
-    lacking = sum(not n.endswith("_target") for n in declared) - len(known)
-    chosen = {
-        *known,
-        *[n for n in unnamed if n not in known][: max(0, lacking)],
-    } - _REFERENCES.keys()
-    models = {name: argument for name, argument in reachable.items() if name in chosen}
-    return models, {name: argument for name, argument in reachable.items() if name not in chosen}
-
-
-def _defaults(cls: Any) -> dict[str, Any]:
-    models, others = _split(cls)
-    values: dict[str, Any] = {
-        "models": [None] * len(models),
-        "model_args": [[] for _ in models],
-        "model_kwargs": [{} for _ in models],
-    }
-    for name, argument in others.items():
-        values[name] = None if argument.default is _REQUIRED else plain(argument.default)
-        if name in _REFERENCES and isinstance(cls := values[name], type):
-            is_torch = vars(_REFERENCES[name][1]).get(cls.__name__) is cls
-            values[name] = cls.__name__ if is_torch else dotted_path(cls)
-        if name == "criterion":
-            values |= {"criterion_args": [], "criterion_kwargs": {}}
-    return values
 
 
 def generate(cls: Any, config: Any) -> Any:
@@ -79,11 +31,13 @@ def generate(cls: Any, config: Any) -> Any:
         if nearest(key, ["frame_config"], cutoff=0.85):
             raise ConfigError(f"{key}: unknown key. Did you mean frame_config?")
     given = validate("frame_config", filled.get("frame_config") or {}, dict[str, Any])
-    defaults = _defaults(cls)
+    defaults = config_keys.defaults(cls)
     refuse_unknown("frame_config.", given, defaults, "key")
     filled.setdefault("frame", cls.__name__)
     filled["frame_config"] = defaults | given
-    return Config(filled) if isinstance(config, Config) else filled
+    return (
+        with_sources(Config(filled), sources_of(config)) if isinstance(config, Config) else filled
+    )
 
 
 def check_action_space(cls: Any, space: Space[Any]) -> None:
@@ -112,10 +66,12 @@ def build(
     cls: Any, config: Any, model_device: str | torch.device, networks: Any = default_networks
 ) -> Any:
     """`networks` is the module whose classes a bare name may mean."""
+    if isinstance(config, Mapping) and original.is_original(config):
+        config = original.translate(cls, config)
     frame = generate(cls, config)["frame"]
-    config = plain(config)
+    config = conformed(cls, config, networks).data
     values = dict(config.get("frame_config") or {})
-    name = frame.__name__ if isinstance(frame, type) else str(frame).replace(":", ".")
+    name = frame.__name__ if isinstance(frame, type) else as_name(str(frame)).replace(":", ".")
     if name.rpartition(".")[2].lower() not in (base.__name__.lower() for base in cls.__mro__):
         raise ConfigError(f"frame: this config describes {name}, not {cls.__name__}.")
     device, env_spaces = parse_device(model_device), None
@@ -123,11 +79,11 @@ def build(
         with factory(config["env"])() as env:
             env_spaces = env.observation_space, env.action_space
         check_action_space(cls, env.action_space)
-    lists = [values.pop(key, None) for key in _MODEL_KEYS]
+    lists = [values.pop(key, None) for key in MODEL_KEYS]
     keywords = _keywords(cls, values, device)
     built = _models(cls, lists, env_spaces, keywords, networks)
     models = [m if m is None else m.to(device) for m in built]
-    agent = _instantiate(cls, dict(zip(_split(cls)[0], models, strict=True)), keywords)
+    agent = _instantiate(cls, dict(zip(split(cls)[0], models, strict=True)), keywords)
     if env_spaces:
         agent.set_spaces(*env_spaces)
     # The class itself, because the config may name only its parent.
@@ -165,14 +121,13 @@ def _keywords(cls: Any, values: dict[str, Any], device: torch.device) -> dict[st
     if args or kwargs:
         values["criterion"] = values.get("criterion") or nn.MSELoss
     keywords = {}
-    for name, argument in _split(cls)[1].items():
+    for name, argument in split(cls)[1].items():
         value, where = values.get(name), f"frame_config.{name}"
-        if value is None and argument.default is _REQUIRED:
+        if value is None and argument.default is NO_DEFAULT:
             raise ConfigError(f"{where}: {cls.__name__} needs a value.")
         is_instance = name == "criterion" and isinstance(value, nn.Module) and not (args or kwargs)
-        if name in _REFERENCES and value is not None and not is_instance:
-            kind, home = _REFERENCES[name]
-            value = resolve(value, kind, where, caller_classes(kind) | classes_in(home, kind))
+        if name in REFERENCES and value is not None and not is_instance:
+            value = config_keys.class_for(name, value)
             if name == "criterion":
                 value = construct(value, args, kwargs, where).to(device)
         if name in values:
@@ -195,8 +150,8 @@ class Slot(NamedTuple):
 def _models(
     cls: Any, lists: list[Any], env_spaces: Any, keywords: dict[str, Any], networks: Any
 ) -> list[Any]:
-    slots = _split(cls)[0]
-    for i, key in enumerate(_MODEL_KEYS):
+    slots = split(cls)[0]
+    for i, key in enumerate(MODEL_KEYS):
         entries = validate(f"frame_config.{key}", lists[i] or [], list[Any])
         if any(entries[len(slots) :]):
             raise ConfigError(
@@ -207,7 +162,7 @@ def _models(
     models = []
     for i, (name, reference, args, kwargs) in enumerate(zip(slots, *lists, strict=True)):
         slot = Slot(i, name, reference, args, kwargs, networks)
-        if reference is None and slots[name].default is not _REQUIRED and not (args or kwargs):
+        if reference is None and slots[name].default is not NO_DEFAULT and not (args or kwargs):
             models.append(slots[name].default)
         elif hasattr(cls, "_build_team"):  # a model for each agent
             models.append(cls._build_team(slot, env_spaces, keywords))
@@ -222,13 +177,16 @@ def build_model(cls: Any, slot: Slot, env_spaces: tuple[Any, Any] | None) -> nn.
     args = validate(f"frame_config.model_args[{i}]", args or [], list[Any])
     kwargs = validate(f"frame_config.model_kwargs[{i}]", kwargs or {}, dict[str, Any])
     if reference is None:
-        reference = cls.default_models.get(re.sub("_target(?=s?$)", "", name))
+        reference = config_keys.default_model(cls, name)
         if reference is None or not (env_spaces or args or kwargs):
             hint = ", or give the config an env to size a default one" if reference else ""
             raise ConfigError(f"{where}: name a model{hint}.")
-    defaults = classes_in(networks, nn.Module)
-    model = resolve(reference, nn.Module, where, defaults | caller_classes(nn.Module))
-    if env_spaces and not args and issubclass(model, tuple(defaults.values())):
+    model = config_keys.model_class(reference, networks, where)
+    if (
+        env_spaces
+        and not args
+        and issubclass(model, tuple(classes_in(networks, nn.Module).values()))
+    ):
         sizes = zip(("observation", "actions"), env_spaces, strict=True)
         kwargs = {key: space for key, space in sizes if key in signature_of(model)} | kwargs
     return construct(model, args, kwargs, where)

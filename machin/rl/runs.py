@@ -6,13 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from machin import rng
-from machin.arguments import refuse_unknown
+from machin.arguments import arguments_of, refuse_unknown
 from machin.config import Config, load_config_file, merge_config
+from machin.config.conforming import COUNTS, conform_table
+from machin.config.environments import conform_env
 from machin.config.files import writable
-from machin.config.references import classes_in, resolve
+from machin.config.references import as_name, classes_in, resolve
+from machin.config.sources import located_in
 from machin.engine.run_config import LENGTHS, read_config, require_same, train_section
-from machin.errors import ConfigError
-from machin.frame import Algorithm, algorithms
+from machin.errors import ConfigError, located, suggest
+from machin.frame import Algorithm, algorithms, original
+from machin.frame.config_values import conformed
+from machin.rl import plugins
 from machin.rl.runner import EnvRunner
 
 _RECIPES = Path(__file__).with_name("recipes")
@@ -30,9 +35,31 @@ def recipes(name: str) -> dict[str, Path]:
 
 
 def algorithm_of(config: Mapping[str, Any]) -> Any:
-    if config.get("frame") is None:
-        raise ConfigError(f"name an algorithm with --algo, or `frame`: {', '.join(shipped())}.")
-    return resolve(config["frame"], Algorithm, "algorithm", shipped())
+    """A shipped algorithm by its name, else an entry point by its, else an import path."""
+    frame, known = config.get("frame"), shipped()
+    name = as_name(frame) if isinstance(frame, str) else frame
+    if name in (None, ""):
+        raise ConfigError(f"name an algorithm with --algo, or `frame`: {', '.join(known)}.")
+    if isinstance(name, str) and not re.search("[.:]", name):
+        if name.lower() in map(str.lower, known):
+            return resolve(name, Algorithm, "frame", known)
+        with located("frame: "):
+            if cls := plugins.named(name):
+                return cls
+            names = [*known, *(point.name for point in plugins.offered())]
+            raise ConfigError(f"unknown name {name}.{suggest(name, names)}")
+    return resolve(name, Algorithm, "frame")
+
+
+def read_file(file: Path) -> Config:
+    """A config that a user wrote, or that the original Machin did."""
+    config = load_config_file(file)
+    with located_in(file, config):
+        return (
+            original.translate(algorithm_of(config), config)
+            if original.is_original(config)
+            else config
+        )
 
 
 def env_id(config: Mapping[str, Any]) -> Any:
@@ -56,13 +83,19 @@ def complete(config: Mapping[str, Any]) -> Config:
     """`config` with every default filled in and every value of `train` checked."""
     refuse_unknown("", config, _SECTIONS, "key")
     cls = algorithm_of(config)
-    filled = cls.generate_config(Config(config))
+    filled = cls.generate_config(conformed(cls, config, train=_conform_train))
     filled["frame"] = cls.__name__ if cls in shipped().values() else writable(cls)
     train = filled.get("train")
     steps = None if isinstance(train, Mapping) and train.get("episodes") else 100_000
     defaults = {"steps": steps, "episodes": None, "workers": 1, "seed": 0, "compile": "auto"}
     filled["train"] = train_section(train, EnvRunner, defaults)
     return Config({key: filled.get(key) for key in _SECTIONS})
+
+
+def _conform_train(section: Any) -> Any:
+    if isinstance(section, dict) and "eval_env" in section:
+        section["eval_env"] = conform_env(section["eval_env"], "train.eval_env")
+    return conform_table(section, COUNTS | arguments_of(EnvRunner), "train.")
 
 
 def default_directory(config: Config) -> Path:
@@ -93,7 +126,9 @@ def read_run(run: Path, override: Path | None = None) -> Config:
     if "data" in config:
         raise ConfigError(f"{run} is a supervised run, and this needs one on an environment.")
     if override is not None:
-        return complete(merge_config(config, load_config_file(override)))
+        config = merge_config(config, read_file(override))
+        with located_in(override, config):
+            return complete(config)
     if "frame_config" not in config or config.get("env") is None:
         raise ConfigError(
             f"the agent or the environment of {run} was built in Python. Describe them in a file "

@@ -6,15 +6,24 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
+from torch import nn, optim
 
 from machin.arguments import Count, Finite, NonNegative, Positive, Seed, refuse_unknown, validate
 from machin.config import Config, load_config_file
+from machin.config.conforming import conform, conform_keywords
+from machin.config.references import caller_classes, classes_in, if_found, resolve
+from machin.config.sources import located_in, spelled, unspelled
 from machin.errors import ConfigError, nearest, suggest
 from machin.log import logger
 
 __all__ = ["get_training_cfg"]
 
 Keywords = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+_PARTS = {
+    "OPTIMIZER": (optim.Optimizer, optim),
+    "SCHEDULER": (optim.lr_scheduler.LRScheduler, optim.lr_scheduler),
+    "CRITERION": (nn.Module, nn),
+}
 
 
 class OptimizerSection(BaseModel):
@@ -73,6 +82,28 @@ class Settings(BaseModel):
     DISTRIBUTED: DistributedSection = DistributedSection()
 
 
+def _conformed(cls: Any, values: Any, where: str) -> Any:
+    """The keys that the trainer reads in their own types. The user's stay as they were read."""
+    if not isinstance(values, dict):
+        return unspelled(values)
+    for key, field in cls.model_fields.items():
+        if key in values and isinstance(field.default, BaseModel):
+            _conform_params(key, values[key], field.default)
+            values[key] = _conformed(type(field.default), values[key], f"{key}.")
+        elif key in values:
+            values[key] = conform(values[key], cls.__annotations__[key], f"{where}{key}")
+    return unspelled(values)
+
+
+def _conform_params(key: str, section: Any, defaults: Any) -> None:
+    if key in _PARTS and isinstance(section, dict) and section.get("PARAMS"):
+        kind, home = _PARTS[key]
+        own = caller_classes(kind)
+        named = own if unspelled(section.get("CUSTOM")) else own | classes_in(home, kind)
+        target = if_found(resolve, section.get("NAME", defaults.NAME), kind, key, named)
+        section["PARAMS"] = conform_keywords(section["PARAMS"], target, f"{key}.PARAMS.")
+
+
 def _parse(cls: Any, values: Mapping[str, Any], where: str) -> Any:
     found = {}
     for key, field in cls.model_fields.items():
@@ -87,10 +118,10 @@ def _parse(cls: Any, values: Mapping[str, Any], where: str) -> Any:
     return cls.model_construct(**found)
 
 
-def parse_settings(cfg: Any, where: str = "") -> Settings:
+def parse_settings(cfg: Any) -> Settings:
     if not isinstance(cfg, Mapping):
         raise ConfigError(f"cfg is a mapping, not {type(cfg).__name__}. See get_training_cfg.")
-    return _parse(Settings, cfg, where)
+    return _parse(Settings, _conformed(Settings, spelled(cfg), ""), "")
 
 
 def warn_of_near_misses(cfg: Mapping[str, Any]) -> None:
@@ -111,8 +142,9 @@ def get_training_cfg(
     defaults = Config(Settings().model_dump())
     if cfg_path is not None and custom:
         cfg = load_config_file(cfg_path, defaults)
-        parse_settings(cfg, f"{cfg_path}, ")
-        return cfg
+        with located_in(cfg_path, cfg):
+            parse_settings(cfg)
+        return Config(_conformed(Settings, spelled(cfg), ""))
     name = os.fspath(cfg_name or cfg_path or "")
     if name.upper().removesuffix(".YAML") != "BASE":
         raise ConfigError(f"there is no packaged config {name}.{suggest(name, ['BASE'])}")

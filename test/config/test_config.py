@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from machin import ConfigError
-from machin.config.files import assign
+from machin.config.assignments import assign
 from machin.config.references import resolve
 from machin.utils.conf import Config, load_config_cmd, load_config_file, merge_config, save_config
 

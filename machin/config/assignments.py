@@ -1,0 +1,58 @@
+"""`name=value` on a command line."""
+
+import argparse
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from machin.config.document import Fault
+from machin.config.mapping import Config, sources_of, with_sources
+from machin.config.parsing import parse
+from machin.errors import ConfigError
+
+
+def assign(conf: Mapping[str, Any], assignments: Iterable[str], flag: str = "--set") -> Config:
+    """A copy of `conf` with each `a.b=value` applied. Values are read as YAML, never evaluated."""
+    config, sources = Config(conf), dict(sources_of(conf))
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        *parents, last = keys = tuple(name.strip().split("."))
+        if not equals or not all(keys):
+            raise ConfigError(f"{assignment}: expected name=value, such as train.steps=1000.")
+        node: Any = config.data
+        for key in parents:
+            slot = _slot(node, key, name)
+            if (node[slot] if isinstance(node, list) else node.get(slot)) is None:
+                node[slot] = {}
+            node = node[slot]
+        try:
+            value, own = parse(text, "yaml", flag)
+        except Fault as fault:
+            raise ConfigError(f"{flag} {name}: {fault.problem}.") from None
+        if text.strip()[:1] not in "[{\"'" and (isinstance(value, dict | list) or "#" in text):
+            value, own = text.strip(), {}  # `try #2` and `a: b` are text, not YAML's syntax
+        node[_slot(node, last, name)] = value
+        sources = {way: source for way, source in sources.items() if way[: len(keys)] != keys}
+        sources |= {keys + way: source._replace(line=None) for way, source in own.items()}
+    return with_sources(config, sources)
+
+
+def _slot(node: Any, key: str, name: str) -> Any:
+    if isinstance(node, dict):
+        return key
+    if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+        return int(key)
+    raise ConfigError(f"{name}: {node!r} has no entry {key}.")
+
+
+def load_config_cmd(merge_conf: Mapping[str, Any] | None = None) -> Config:
+    """Read each `--conf name=value` of the command line, over `merge_conf`.
+
+    Other arguments are left to the program's own parser.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--conf", action="append", default=[])
+    try:
+        assignments = parser.parse_known_args()[0].conf
+    except argparse.ArgumentError:
+        raise ConfigError("--conf needs a name=value after it.") from None
+    return assign(merge_conf or {}, assignments, "--conf")

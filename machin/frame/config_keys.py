@@ -1,0 +1,80 @@
+"""The keys of `frame_config`, derived from a constructor's signature."""
+
+import inspect
+import re
+import typing
+from types import ModuleType
+from typing import Any
+
+from torch import nn, optim
+
+from machin.arguments import Argument, signature_of
+from machin.config.mapping import plain
+from machin.config.references import caller_classes, classes_in, dotted_path, resolve
+
+NO_DEFAULT = inspect.Parameter.empty
+MODEL_KEYS = ("models", "model_args", "model_kwargs")
+REFERENCES: dict[str, tuple[type, ModuleType]] = {
+    "optimizer": (optim.Optimizer, optim),
+    "lr_scheduler": (optim.lr_scheduler.LRScheduler, optim.lr_scheduler),
+    "criterion": (nn.Module, nn),
+}
+
+
+def split(cls: Any) -> tuple[dict[str, Argument], dict[str, Argument]]:
+    """The constructor's models, in order, and its other arguments."""
+    arguments, own = signature_of(cls), inspect.signature(cls).parameters
+    declared = {*cls._is_top, *cls._is_restorable}
+    reachable = {
+        n: a for n, a in arguments.items() if a.positional or n in own or n not in declared
+    }
+
+    def annotated(argument: Argument) -> bool:
+        kinds = typing.get_args(argument.annotation) or [argument.annotation]
+        return any(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds)
+
+    known = [n for n, a in reachable.items() if n in declared or annotated(a)]
+    # Required arguments without a hint stand for the declared models that no name accounts for.
+    unnamed = [n for n, a in reachable.items() if a.annotation is Any and a.default is NO_DEFAULT]
+    lacking = sum(not n.endswith("_target") for n in declared) - len(known)
+    chosen = {
+        *known,
+        *[n for n in unnamed if n not in known][: max(0, lacking)],
+    } - REFERENCES.keys()
+    models = {name: argument for name, argument in reachable.items() if name in chosen}
+    return models, {name: argument for name, argument in reachable.items() if name not in chosen}
+
+
+def defaults(cls: Any) -> dict[str, Any]:
+    models, others = split(cls)
+    values: dict[str, Any] = {
+        "models": [None] * len(models),
+        "model_args": [[] for _ in models],
+        "model_kwargs": [{} for _ in models],
+    }
+    for name, argument in others.items():
+        values[name] = None if argument.default is NO_DEFAULT else plain(argument.default)
+        if name in REFERENCES and isinstance(given := values[name], type):
+            is_torch = vars(REFERENCES[name][1]).get(given.__name__) is given
+            values[name] = given.__name__ if is_torch else dotted_path(given)
+        if name == "criterion":
+            values |= {"criterion_args": [], "criterion_kwargs": {}}
+    return values
+
+
+def class_for(key: str, reference: Any) -> Any:
+    """The class that the value of one of `REFERENCES` names."""
+    kind, home = REFERENCES[key]
+    named = caller_classes(kind) | classes_in(home, kind)
+    return resolve(reference, kind, f"frame_config.{key}", named)
+
+
+def model_class(reference: Any, networks: ModuleType, where: str) -> Any:
+    """`networks` is the module whose classes a bare name may mean."""
+    named = classes_in(networks, nn.Module) | caller_classes(nn.Module)
+    return resolve(reference, nn.Module, where, named)
+
+
+def default_model(cls: Any, name: str) -> type[nn.Module] | None:
+    """The network for a constructor's argument that a config leaves out."""
+    return cls.default_models.get(re.sub("_target(?=s?$)", "", name))
