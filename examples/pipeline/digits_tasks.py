@@ -9,7 +9,7 @@ from machin.pipeline import Return, Task, value
 from machin.supervised import Accuracy, eval_model
 
 
-def digits(part):
+def digits(part: str):
     """Of every five images, three are for training, one for validation and one for the test."""
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     remainders = torch.tensor({"train": [0, 1, 2], "validate": [3], "test": [4]}[part])
@@ -17,7 +17,7 @@ def digits(part):
     return TensorDataset(images[rows].float() / 16, labels[rows])
 
 
-def network(width):
+def network(width: int):
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Dropout(0.2), nn.Linear(width, 10))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from machin.config.mapping import plain
-from machin.config.references import construct
+from machin.config.references import construct, refuse_unknown_keywords
 from machin.errors import ConfigError
 from machin.pipeline.profile import Profile
 from machin.pipeline.task import Definition, value
@@ -24,6 +24,8 @@ def require_reference(table: Any, name: str) -> None:
     if not (callable(found) or isinstance(found, Pending)):
         fault = "it is missing" if found in (None, "") else "it names nothing that can be called"
         raise ConfigError(f'{name}.reference: {fault}. Write a path such as "package.module.Name".')
+    if callable(found) and isinstance(table.get("kwargs"), Mapping):
+        refuse_unknown_keywords(found, table["kwargs"], f"{name}.kwargs")
 
 
 def build(table: Profile, *args: Any) -> Any:

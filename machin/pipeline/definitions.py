@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from machin.config.conforming import conform, conform_keywords
+from machin.config.sources import Spelled, unspelled
 from machin.errors import ConfigError, nearest, suggest
 from machin.pipeline.task import Definition
 from machin.pipeline.values import Pending
@@ -19,6 +21,31 @@ def with_defaults(table: Mapping[str, Any], definitions: Sequence[Definition]) -
     return filled
 
 
+def conformed(value: Any, definitions: Sequence[Definition] = (), path: str = "") -> Any:
+    """A resolved table with each `Spelled` as its definition, or its `reference`, needs it."""
+    if type(value) is list:
+        return [conformed(item, (), f"{path[:-1]}[{i}].") for i, item in enumerate(value)]
+    if type(value) is not dict:
+        return unspelled(value)
+    declared, table = {item.name: item for item in definitions}, {}
+    for key, inner in value.items():
+        item = declared.get(key)
+        if key == "kwargs" and callable(value.get("reference")):
+            table[key] = conform_keywords(inner, value["reference"], f"{path}kwargs.")
+        elif item and isinstance(inner, Spelled) and _may_convert(inner, item):
+            table[key] = conform(inner, item.kind, f"{path}{key}")
+        else:
+            table[key] = conformed(inner, item.children if item else (), f"{path}{key}.")
+    return table
+
+
+def _may_convert(scalar: Spelled, item: Definition) -> bool:
+    """Only between text and the rest. `check_types` names any other mismatch."""
+    if item.kind in (bool, list, dict, tuple):
+        return False
+    return item.kind is str or not isinstance(scalar.value, bool)
+
+
 def _fits(value: Any, item: Definition) -> bool:
     if isinstance(value, Pending) and value.kind is None:
         return True
@@ -30,7 +57,7 @@ def _fits(value: Any, item: Definition) -> bool:
             kind, (tables, () if item.children or item.kind is dict else list | tuple)
         )
     if item.kind is str:  # a reference, or a typed string, is text in the file
-        return not issubclass(kind, int | float | list | Mapping)
+        return not issubclass(kind, int | float | list | Mapping | None)
     if kind is bool and item.kind in (int, float):
         return False
     return issubclass(kind, int | float if item.kind is float else item.kind)
@@ -44,9 +71,9 @@ def check_types(
         if item.name not in table:
             continue
         if not _fits(value := table[item.name], item):
-            kind = value.kind if isinstance(value, Pending) else type(value)
+            kind: Any = value.kind if isinstance(value, Pending) else type(value)
             wanted = "a table" if item.is_table else getattr(item.kind, "__name__", item.kind)
-            found = "a table" if kind is dict else getattr(kind, "__name__", "")
+            found = {dict: "a table", type(None): "empty"}.get(kind) or kind.__name__
             raise ConfigError(f"{path}{item.name}: expected {wanted}, but it is {found}.")
         if isinstance(value, Mapping):
             check_types(value, item.children, f"{path}{item.name}.")

@@ -5,9 +5,18 @@ from pathlib import Path
 
 from machin.checkpoint.storage import reporting
 from machin.errors import ConfigError
+from machin.log import printable
 from machin.pipeline.plan import Step
 
 _SOURCES, _PICTURES = ("dot", "gv"), ("pdf", "png", "svg")
+
+
+def _label(*lines: str) -> str:
+    """Graphviz would read backslashes, entities such as &lt; and a text in <> as its markup."""
+    import graphviz
+
+    escaped = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines)
+    return graphviz.nohtml("\\n".join(escaped))
 
 
 def draw(steps: list[Step], path: Path) -> None:
@@ -27,17 +36,15 @@ def draw(steps: list[Step], path: Path) -> None:
     latest: dict[str, str] = {}  # the node of each key's current value
     for number, step in enumerate(steps, 1):
         task = f"task{number}"
-        label = "\\n".join(
-            map(graphviz.escape, [f"{number}. {step.name}", type(step.task).__name__])
-        )
-        graph.node(task, graphviz.nohtml(label), shape="box", style="filled", fillcolor="#e8f0fe")
+        label = _label(f"{number}. {step.title}", type(step.task).__name__)
+        graph.node(task, label, shape="box", style="filled", fillcolor="#e8f0fe")
         for key in step.require:
             graph.edge(latest[key], task)
         for key in filter(latest.__contains__, step.remove):
             graph.edge(latest[key], task, " removed by", style="dashed")
         for index, key in enumerate(step.provide):
             latest[key] = f"key{number}_{index}"
-            graph.node(latest[key], graphviz.escape(key))
+            graph.node(latest[key], _label(key))
             graph.edge(task, latest[key])
     with reporting(f"{path} cannot be written"):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,17 +13,15 @@ from typing import Any
 from machin import rng
 from machin.arguments import checked
 from machin.checkpoint.storage import reporting
-from machin.config import load_config_file, save_config
-from machin.config.files import writable
-from machin.config.mapping import differences
 from machin.distributed.group import launched
-from machin.engine.layout import has_versions, run_directory
-from machin.errors import CheckpointError, ConfigError, TrainingError, suggest
+from machin.engine.layout import run_directory
+from machin.errors import CheckpointError, ConfigError, TrainingError
 from machin.log import logger
+from machin.pipeline import record
 from machin.pipeline import storage as saving
 from machin.pipeline.environment import SetEnvironmentTask
 from machin.pipeline.graph import draw
-from machin.pipeline.plan import Plan, Step, read_plan
+from machin.pipeline.plan import Step, read_plan
 from machin.pipeline.profile import Profile
 from machin.pipeline.storage import Storage, View
 from machin.pipeline.task import Return
@@ -32,7 +30,6 @@ from machin.pipeline.values import Scope
 
 __all__ = ["launch"]
 
-_RECORD = "pipeline.yaml"
 _SHORTEST_SECRET = 4  # hiding shorter values, such as "1", would only garble a message
 _OWN_ERRORS = (ConfigError, CheckpointError, TrainingError)
 
@@ -50,7 +47,7 @@ def launch(
 
     A mistake in the file is a `ConfigError`, and a task that fails a `TrainingError`.
     """
-    path, directory = Path(file), run_directory(out)
+    path, directory = Path(file).expanduser(), run_directory(out)
     scope = Scope((path,), allow_eval)
     with ExitStack() as stack:
         if launched() and os.environ["WORLD_SIZE"] != "1":
@@ -59,31 +56,33 @@ def launch(
         sys.path.append(beside := str(path.parent.resolve()))  # the file may name modules there
         stack.callback(sys.path.remove, beside)
         plan = read_plan(path, scope)
-        level = _level(path, plan.log.get("level"))
         if directory is not None:
-            _require_same(directory, plan)
+            record.require_same(directory, plan)
         if graph is not None:
             draw(plan.steps, Path(graph))
         shared = plan.storage()
         if check:
             return shared
-        _set_up_logging(plan.log, level, stack)
+        _set_up_logging(plan.log, stack)
         saves = Path(plan.storage_path or (directory or Path("runs", path.stem)) / "storage")
         for step in plan.steps:
             logger.info("running %s.", step.name)
             step.task.out = own = directory and directory / step.name
-            if own is not None and isinstance(step.task, TrainTask):
-                save_config(_leading_to(step, plan), own / _RECORD)
             # So that a launch after a kill builds the same data, whatever is skipped before it.
             rng.seed(plan.seed)
+            with _blaming(step), step.with_line():
+                profile = Profile(step.resolved(step.scope))
+            if own is not None and isinstance(step.task, TrainTask):
+                record.update(own, step, plan)
             with _blaming(step), _task_logger(step) as own_logger:
-                if Return.EXIT in _run(step, shared, saves, own_logger):
+                if Return.EXIT in _run(step, profile, shared, saves, own_logger):
                     break
     return shared
 
 
-def _run(step: Step, shared: Storage, saves: Path, own_logger: logging.Logger) -> Return:
-    profile = Profile(step.resolved(step.scope))
+def _run(
+    step: Step, profile: Profile, shared: Storage, saves: Path, own_logger: logging.Logger
+) -> Return:
     if isinstance(step.task, SetEnvironmentTask):
         step.scope.secrets.update(map(str, profile.values()))
     view = View(shared, step.require, step.provide, step.remove)
@@ -99,13 +98,13 @@ def _run(step: Step, shared: Storage, saves: Path, own_logger: logging.Logger) -
         if Return.ERROR in flags:
             raise TrainingError("it returned ERROR.")
         if Return.READ in flags:
-            view.written.update(set(saving.read(shared, saves)).intersection(step.provide))
+            view._written.update(set(saving.read(shared, saves)).intersection(step.provide))
         if Return.RETRY not in flags:
             break
     else:
         raise TrainingError(f"it still returns RETRY after {step.task.retries} retries.")
     for key in () if Return.EXIT in flags else step.provide:
-        if key not in view.written and key not in step.require:
+        if key not in view._written and key not in step.require:
             raise TrainingError(f"shared[{key!r}]: it is listed in provide(), but was not written.")
     return flags
 
@@ -132,8 +131,8 @@ def _hidden(text: str, secrets: set[str]) -> str:
 
 @contextmanager
 def _task_logger(step: Step) -> Iterator[logging.Logger]:
-    def hide(record: logging.LogRecord) -> bool:
-        record.msg, record.args = _hidden(record.getMessage(), step.scope.secrets), None
+    def hide(line: logging.LogRecord) -> bool:
+        line.msg, line.args = _hidden(line.getMessage(), step.scope.secrets), None
         return True
 
     child = logger.getChild(f"pipeline.{step.name}")
@@ -155,15 +154,8 @@ def _hiding(secrets: set[str]) -> Iterator[None]:
         raise type(error)(text) from None
 
 
-def _level(file: Path, level: str | int | None) -> int | None:
-    levels = logging.getLevelNamesMapping()
-    if isinstance(level, str) and level.upper() not in levels:
-        raise ConfigError(f"{file}, __setting__.log.level: unknown level.{suggest(level, levels)}")
-    return levels[level.upper()] if isinstance(level, str) else level
-
-
-def _set_up_logging(settings: Mapping[str, Any], level: int | None, stack: ExitStack) -> None:
-    if level is not None:
+def _set_up_logging(settings: Mapping[str, Any], stack: ExitStack) -> None:
+    if (level := settings.get("level")) is not None:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(level)
     handlers: list[logging.Handler] = []
@@ -178,30 +170,3 @@ def _set_up_logging(settings: Mapping[str, Any], level: int | None, stack: ExitS
         logger.addHandler(handler)
         stack.callback(handler.close)
         stack.callback(logger.removeHandler, handler)
-
-
-def _leading_to(last: Step, plan: Plan) -> dict[str, Any]:
-    """The tasks up to this one as they are written, so no value of the environment is saved."""
-    tasks = {
-        step.name: {"reference": step.reference}
-        | {key: value for key, value in step.table.items() if key != "max_epochs"}
-        for step in plan.steps[: plan.steps.index(last) + 1]
-        if not isinstance(step.task, SetEnvironmentTask)
-    }
-    return writable(
-        {"__setting__": {"seed": plan.seed, "order": list(tasks)}, **tasks}, describe=True
-    )
-
-
-def _require_same(directory: Path, plan: Plan) -> None:
-    """Training that has begun goes on only after the tasks that led to it."""
-    for step in plan.steps:
-        record = directory / step.name / _RECORD
-        if has_versions(record.parent) and record.exists():
-            lines = differences(load_config_file(record), _leading_to(step, plan))
-            if lines:
-                raise ConfigError(
-                    f"{record.parent} was trained with another pipeline:\n  "
-                    + "\n  ".join(lines)
-                    + "\nUse another --out, or leave these as they were."
-                )

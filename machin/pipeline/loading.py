@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, SequentialSampler
 
 from machin.arguments import refuse_unknown
+from machin.config.conforming import conform_keywords
 from machin.config.mapping import plain
 from machin.errors import ConfigError
 from machin.pipeline.building import build, recipe, require_reference
@@ -28,10 +29,10 @@ class DataLoaderTask(Task):
     """Provides `<prefix>_loader`, or `loader`. A subclass writes `create_dataset`."""
 
     def __init__(self, prefix: str | None = None) -> None:
-        self.key = f"{prefix}_loader" if prefix else "loader"
+        self._key = f"{prefix}_loader" if prefix else "loader"
 
     def provide(self) -> list[str]:
-        return [self.key]
+        return [self._key]
 
     @classmethod
     def define(cls) -> list[Definition]:
@@ -66,7 +67,8 @@ class DataLoaderTask(Task):
     def invoke(self, profile: Profile, shared: Storage, logger: Logger) -> None:
         self._check(profile)
         dataset = self.create_dataset(profile._table("dataset"), shared, logger)
-        keywords, kind = plain(profile.get("loader", {})), profile.get("sampler_type", "none")
+        keywords = conform_keywords(plain(profile.get("loader", {})), DataLoader, "loader.")
+        kind = profile.get("sampler_type", "none")
         if kind == "batch_sampler" and (dropped := [key for key in _EXCLUDED if key in keywords]):
             logger.info("the batch sampler takes the place of %s.", ", ".join(dropped))
             keywords = {key: item for key, item in keywords.items() if key not in dropped}
@@ -76,7 +78,7 @@ class DataLoaderTask(Task):
             table, batches = profile._table("sampler"), kind == "batch_sampler"
             keywords[kind] = self.create_sampler(dataset, batches, table, shared, logger)
         try:
-            shared[self.key] = DataLoader(dataset, **keywords)
+            shared[self._key] = DataLoader(dataset, **keywords)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"loader: {error}") from error
 
@@ -91,6 +93,7 @@ class DataLoaderTask(Task):
         if isinstance(keywords := profile.get("loader", {}), Mapping):
             known = list(inspect.signature(DataLoader).parameters)[1:]
             refuse_unknown("loader.", keywords, known, "keyword of DataLoader")
+            conform_keywords(keywords, DataLoader, "loader.")
         kind, sampler = profile.get("sampler_type", "none"), profile.get("sampler")
         if isinstance(kind, Pending):
             return

@@ -1,22 +1,26 @@
 """Reading a pipeline file, and checking all of it before anything runs."""
 
+import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from machin.arguments import Seed, refuse_unknown, validate
-from machin.config import load_config_file
+from machin.config import Config, load_config_file
+from machin.config.conforming import conform
 from machin.config.references import construct
+from machin.config.sources import located_in, spelled, unspelled, with_line
 from machin.errors import ConfigError, located, nearest, suggest
 from machin.log import logger
 from machin.pipeline import definitions, values
 from machin.pipeline.environment import SetEnvironmentTask
 from machin.pipeline.storage import Storage
 from machin.pipeline.task import Definition, Task
-from machin.pipeline.values import Scope
+from machin.pipeline.values import Inputs, Scope
 
 _ENTRY = {"reference": str, "profile": str, "execute": bool, "include": bool, "path": str}
 _SETTINGS: dict[str, dict[str, Any]] = {
@@ -27,20 +31,33 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 @dataclass(eq=False)
 class Step:
+    LENGTH: ClassVar[str] = "max_epochs"  # the one key that may change when training is resumed
+
     name: str  # unique, and fit to be a directory's
+    title: str  # its profile's name, as typed
     where: str  # the file and the task, for messages
+    with_line: Callable[[], AbstractContextManager[None]]  # adds to a message about its table
     reference: str
     task: Task
-    table: dict[str, Any]  # as written
+    table: dict[str, Any]  # as written, with `Spelled` scalars
     scope: Scope
     require: list[str]
     provide: list[str]
     remove: list[str]
+    inputs: Inputs = field(default_factory=Inputs)  # of the latest `resolved`
 
     def resolved(self, scope: Scope) -> dict[str, Any]:
-        declared = self.task.define()
-        table = values.resolve(definitions.with_defaults(self.table, declared), scope)
+        declared, self.inputs = self.task.define(), Inputs()
+        table = {
+            key: values.resolve(
+                value,
+                replace(scope, inputs=Inputs() if key == self.LENGTH else self.inputs),
+                str(key),
+            )
+            for key, value in definitions.with_defaults(self.table, declared).items()
+        }
         table = definitions.with_defaults(table, declared)  # again, for tables that $P has read
+        table = definitions.conformed(self.task._as_written(table), declared)
         definitions.check_types(table, declared)
         return table
 
@@ -69,24 +86,26 @@ def make_task(reference: str, scope: Scope) -> Task:
 
 
 def read_plan(file: Path, scope: Scope) -> Plan:
-    document = load_config_file(file).data
-    with located(f"{file}, "):
+    document = load_config_file(file)
+    with located_in(file, document):
         entries = _entries(document)
         if not entries:
             raise ConfigError("__meta__: the file lists no task. Add a [[__meta__]] entry.")
-        plan = _settings(document.get("__setting__", {}), scope)
+        plan = _settings(spelled(document).get("__setting__") or {}, scope)
     holders: dict[str, str | None] = {}  # each key so far, and the task that removed it if one did
     promised: frozenset[str] | None = frozenset()
     for number, entry in enumerate(entries, 1):
-        label = entry.get("profile") or _class_name(entry.get("reference"))
+        label = unspelled(entry.get("profile")) or _class_name(unspelled(entry.get("reference")))
         where = f"{file}, task {number}" + (f" ({label})" if label else "")
         with located(f"{where}, "):
-            if not (fields := _checked(entry, _ENTRY, "")).get("execute", True):
-                continue
-            step = _step(fields, where, document, scope, plan.steps)
-            profile = step.resolved(replace(step.scope, checking=True, promised=promised))
-            step.task._check(profile)
-            _follow_keys(step, holders)
+            with with_line(file, document, ("__meta__", str(number - 1))):
+                if not (fields := _checked(entry, _ENTRY, "")).get("execute", True):
+                    continue
+                step = _step(fields, where, document, scope, plan.steps)
+                _follow_keys(step, holders)
+            with step.with_line():
+                profile = step.resolved(replace(step.scope, checking=True, promised=promised))
+                step.task._check(profile)
         shipped = type(step.task).__module__.startswith("machin.")
         for message in definitions.undeclared(profile, step.task.define(), shipped):
             logger.warning("%s, %s", where, message)
@@ -98,7 +117,7 @@ def read_plan(file: Path, scope: Scope) -> Plan:
 
 
 def _entries(document: Mapping[str, Any]) -> list[dict[str, Any]]:
-    entries = document.get("__meta__", [])
+    entries = spelled(document).get("__meta__", [])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise ConfigError("__meta__: write each task as [[__meta__]], with two brackets.")
     return entries
@@ -111,41 +130,64 @@ def _class_name(reference: Any) -> str:
 def _checked(table: Any, types: Mapping[str, Any], path: str) -> dict[str, Any]:
     table = validate(path.rstrip("."), table, dict[str, Any])
     refuse_unknown(path, table, types, "key")
-    return {key: validate(f"{path}{key}", value, types[key]) for key, value in table.items()}
+    return {
+        key: validate(f"{path}{key}", conform(value, types[key], f"{path}{key}"), types[key])
+        for key, value in table.items()
+    }
 
 
 def _settings(table: Any, scope: Scope) -> Plan:
     table = values.resolve(table, scope, "__setting__")
-    table = _checked(table, {"seed": Seed, **dict.fromkeys(_SETTINGS, Any)}, "__setting__.")
+    table = validate("__setting__", table, dict[str, Any])
+    refuse_unknown("__setting__.", table, ("seed", *_SETTINGS), "key")
     storage, log = (
-        _checked(table.get(k, {}), v, f"__setting__.{k}.") for k, v in _SETTINGS.items()
+        _checked(table.pop(k, None) or {}, v, f"__setting__.{k}.") for k, v in _SETTINGS.items()
     )
+    seed = _checked(table, {"seed": Seed}, "__setting__.").get("seed", 0)
+    if isinstance(level := log.get("level"), str):
+        levels = logging.getLevelNamesMapping()
+        log["level"] = int(level) if level.isdecimal() else levels.get(level.upper())
+        if log["level"] is None:
+            raise ConfigError(f"__setting__.log.level: unknown level.{suggest(level, levels)}")
     cls = storage.get("reference", Storage)
     if not (isinstance(cls, type) and issubclass(cls, Storage)):
         raise ConfigError("__setting__.storage.reference: expected a subclass of Storage.")
-    return Plan([], table.get("seed", 0), cls, storage.get("path"), log)
+    return Plan([], seed, cls, storage.get("path"), log)
 
 
 def _step(
-    entry: dict[str, Any], where: str, document: dict[str, Any], scope: Scope, before: list[Step]
+    entry: dict[str, Any], where: str, document: Config, scope: Scope, before: list[Step]
 ) -> Step:
     if "reference" not in entry:
         raise ConfigError("reference: the entry names no task.")
     task = make_task(entry["reference"], scope)
-    scope, table = _profile(entry, document, scope)
-    name = re.sub(r"[^\w-]", "_", entry.get("profile") or type(task).__name__)
+    inner, document, own = _profile(entry, document, replace(scope, inputs=Inputs()))
+    table = {str(key): value for key, value in spelled(document).items()}
+    table = table[own] if own else {k: v for k, v in table.items() if not _is_label(k)}
+    lines = partial(with_line, scope.files[0], document, (own,) if own else ())
+    title = entry.get("profile") or type(task).__name__
+    name = re.sub(r"[^\w-]", "_", title)
     while name.casefold() in ("storage", *(step.name.casefold() for step in before)):
         name += "+"
     keys = [
         validate(f"{type(task).__name__}.{method}()", getattr(task, method)() or [], list[str])
         for method in ("require", "provide", "remove")
     ]
-    return Step(name, where, entry["reference"], task, table, scope, *keys)
+    return Step(name, title, where, lines, entry["reference"], task, table or {}, inner, *keys)
 
 
-def _profile(
-    entry: dict[str, Any], document: dict[str, Any], scope: Scope
-) -> tuple[Scope, dict[str, Any]]:
+def _is_label(key: str) -> bool:
+    return bool(re.fullmatch(r"__.+__", key))
+
+
+def _tables(document: Config) -> list[str]:
+    """In YAML, a table with nothing in it is null."""
+    names = [str(key) for key, value in document.items() if isinstance(value, dict | None)]
+    return [name for name in names if not _is_label(name)]
+
+
+def _profile(entry: dict[str, Any], document: Config, scope: Scope) -> tuple[Scope, Config, str]:
+    """The file that holds a task's table, and that table's name; none if it is the whole file."""
     name = entry.get("profile", "")
     if entry.get("path") and "include" not in entry:
         raise ConfigError("path: it has no effect without include = true.")
@@ -154,17 +196,15 @@ def _profile(
             raise ConfigError("path: include = true needs the file to read.")
         with located("path: "):
             scope, document = scope.enter(entry["path"])
-            entry = next((e for e in _entries(document) if e.get("profile") == name), {})
-            entry = _checked(entry, _ENTRY, "")
-        tables = [key for key, value in document.items() if isinstance(value, dict)]
-        if not (entry or "__meta__" in document or nearest(name, tables, 0.7)):
-            return scope, {k: v for k, v in document.items() if not re.fullmatch(r"__.+__", k)}
-    if name and not isinstance(document.get(name), dict):
-        tables = [k for k, v in document.items() if isinstance(v, dict) and not k.startswith("__")]
+            entries = [_checked(item, _ENTRY, "") for item in _entries(document)]
+            entry = next((item for item in entries if item.get("profile") == name), {})
+        if not ("__meta__" in document or nearest(name, _tables(document), 0.7)):
+            return scope, document, ""
+    if name and name not in (tables := _tables(document)):
         raise ConfigError(
             f"profile: {scope.files[-1]} has no table [{name}].{suggest(name, tables)}"
         )
-    return scope, document[name] if name else {}
+    return scope, document if name else Config(), name
 
 
 def _follow_keys(step: Step, holders: dict[str, str | None]) -> None:

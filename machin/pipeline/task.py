@@ -81,6 +81,10 @@ class Task:
         """The keys of its profile, each made by `value`."""
         return []
 
+    def _as_written(self, table: dict[str, Any]) -> dict[str, Any]:
+        """Where a shipped task knows that a `Spelled` value is meant as text, it takes that."""
+        return table
+
     def _check(self, profile: Mapping[str, Any]) -> None:
         """A shipped task's own checks, before anything runs. Some values may be `Pending`."""
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from machin import rng
 from machin.arguments import Count, Finite, Seed, validate
 from machin.checkpoint import prune
+from machin.config.references import as_name
 from machin.engine import Events, State
 from machin.engine.loop import numbers
 from machin.errors import ConfigError, located, suggest
@@ -52,13 +53,13 @@ class TrainTask(Task):
     """Provides `<prefix>_model`, or `model`: a copy from the best epoch, in evaluation mode."""
 
     def __init__(self, prefix: str | None = None) -> None:
-        self.key = f"{prefix}_model" if prefix else "model"
+        self._key = f"{prefix}_model" if prefix else "model"
 
     def require(self) -> list[str]:
         return ["train_loader", "validate_loader"]
 
     def provide(self) -> list[str]:
-        return [self.key]
+        return [self._key]
 
     @classmethod
     def define(cls) -> list[Definition]:
@@ -200,7 +201,7 @@ class TrainTask(Task):
                 self.out / "best", None, best["step"], metrics=best, models_only=True
             )
             prune(self.out / "best", last=1)
-        shared[self.key] = _copy(trainer.learner.model).eval()
+        shared[self._key] = _copy(trainer.learner.model).eval()
 
     def _assemble(self, profile: Profile, shared: Storage, logger: Logger) -> Runner:
         hook, device = (profile, shared, logger), parse_device(profile.device)
@@ -253,7 +254,9 @@ class TrainTask(Task):
                 parse_device(profile["device"])
         metrics = profile.get("metrics")
         for name, entry in metrics.items() if isinstance(metrics, Mapping) else ():
-            if isinstance(entry, str):
+            if isinstance(entry, Mapping):
+                require_reference(entry, f"metrics.{name}")
+            elif isinstance(entry, str | int | float | list | None):
                 _metric(name, entry)
 
 
@@ -290,6 +293,7 @@ def _preparing(hook: Any, profile: Profile, shared: Storage, logger: Logger) -> 
 def _metric(name: str, entry: Any) -> Any:
     """An instance, a class, a name, or a table with `reference` and `kwargs`."""
     with located(f"metrics.{name}: "):
+        entry = as_name(entry) if isinstance(entry, str) else entry
         entry = build(entry) if isinstance(entry, Profile) else entry
         adapt(entry := entry() if isinstance(entry, type) else entry)
     return entry

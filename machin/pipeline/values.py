@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from machin.config import load_config_file
+from machin.config import Config, load_config_file, scalars
+from machin.config.document import MAX_FILES
+from machin.config.files import named_file, same_file
+from machin.config.sources import Spelled, spelled, unspelled
 from machin.errors import ConfigError, located
 from machin.pipeline.references import DOTTED, find
 
-_TRUTH = dict.fromkeys(("yes", "y", "true", "on", "1"), True)
-_TRUTH |= dict.fromkeys(("no", "n", "false", "off", "0"), False)
 _PLAIN: dict[str, type] = {"I": int, "F": float, "B": bool, "S": str}
 _SINGLE = (*_PLAIN, "E", "R", "P", "X", "L")  # the types of one piece of text
 _LETTERS = (*_SINGLE, "M", "T")
@@ -30,6 +31,15 @@ class Pending:
     kind: type | None = None
 
 
+@dataclass
+class Inputs:
+    """What one task's values have read from outside its table."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    files: dict[str, Any] = field(default_factory=dict)
+    reads: int = 0  # of files
+
+
 @dataclass(frozen=True)
 class Scope:
     files: tuple[Path, ...]  # from the pipeline to the file that holds the value
@@ -37,24 +47,33 @@ class Scope:
     checking: bool = False  # import, but call and evaluate nothing
     promised: frozenset[str] | None = frozenset()  # variables that earlier tasks set; None: any
     secrets: set[str] = field(default_factory=set)  # the environment's values that were read
+    inputs: Inputs = field(default_factory=Inputs)
 
-    def enter(self, name: str) -> tuple["Scope", dict[str, Any]]:
+    def enter(self, name: str) -> tuple["Scope", Config]:
         """Read a file that the current one names."""
-        path = self.files[-1].parent / Path(name).expanduser()
-        if path.resolve() in map(Path.resolve, self.files):
+        path = named_file(name, self.files[-1])
+        if any(same_file(path, other) for other in self.files):
             chain = " -> ".join(map(str, (*self.files, path)))
             raise ConfigError(f"the files include each other ({chain}).")
-        return replace(self, files=(*self.files, path)), load_config_file(path).data
+        self.inputs.reads += 1
+        if self.inputs.reads > MAX_FILES:
+            raise ConfigError(f"the task reads more than {MAX_FILES} files, which is the limit.")
+        return replace(self, files=(*self.files, path)), load_config_file(path)
 
 
 def resolve(value: Any, scope: Scope, where: str = "") -> Any:
-    """A copy of a table or a value, with each typed string replaced by what it means."""
+    """A copy of a table or a value, with each typed string replaced by what it means.
+
+    A quoted number becomes `Spelled`, which tells it from text that was asked for with `$S`.
+    """
     if isinstance(value, Mapping):
         return {k: resolve(v, scope, f"{where}.{k}" if where else str(k)) for k, v in value.items()}
     if isinstance(value, list):
         return [resolve(item, scope, f"{where}[{i}]") for i, item in enumerate(value)]
     if not isinstance(value, str):
         return value
+    if scalars.number(value) is not None or scalars.WITH_COMMA.match(value):
+        return Spelled(value, value)
     with located(f"{where}: "):
         return parse(value, scope, is_reference=where.rpartition(".")[2] == "reference")
 
@@ -117,7 +136,7 @@ def _call(body: str, path: str, types: str, scope: Scope) -> Any:
     if not callable(function := find(path)):
         raise ConfigError(f"{path} cannot be called.")
     values = [_single(_unescape(a), t, scope) for a, t in zip(arguments, letters, strict=True)]
-    return Pending() if scope.checking else function(*values)
+    return Pending() if scope.checking else function(*unspelled(values))
 
 
 def _single(text: str, letter: str, scope: Scope) -> Any:
@@ -129,8 +148,9 @@ def _single(text: str, letter: str, scope: Scope) -> Any:
         return find(text)
     if letter == "P":
         inner, table = scope.enter(text)
+        scope.inputs.files[os.path.relpath(inner.files[-1], scope.files[0].parent)] = table.data
         with located(f"{inner.files[-1]}, "):
-            return resolve(table, inner)
+            return resolve(spelled(table), inner)
     if not scope.allow_eval:
         raise ConfigError(f"${letter} evaluates Python, which needs --allow-eval.")
     tree = ast.parse(text.strip(), mode="eval")
@@ -142,7 +162,9 @@ def _single(text: str, letter: str, scope: Scope) -> Any:
 
 def _convert(text: str, letter: str, shown: str) -> Any:
     try:
-        return _TRUTH[text.strip().lower()] if letter == "B" else _PLAIN[letter](text)
+        if letter == "I" and (number := scalars.number(text)) is not None and number % 1 == 0:
+            return int(number)
+        return scalars.TRUTH[text.strip().lower()] if letter == "B" else _PLAIN[letter](text)
     except (KeyError, ValueError):
         raise ConfigError(f"{shown} cannot be read as {_PLAIN[letter].__name__}.") from None
 
@@ -153,4 +175,5 @@ def _variable(name: str, letter: str, scope: Scope) -> Any:
     if name not in os.environ:
         raise ConfigError(f"the environment variable {name} is not set.")
     scope.secrets.add(os.environ[name])
+    scope.inputs.variables[name] = os.environ[name]
     return _convert(os.environ[name], letter, f"the value of {name}")
