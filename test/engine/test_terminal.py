@@ -7,6 +7,7 @@ import re
 import struct
 import sys
 import termios
+from types import SimpleNamespace
 
 import pytest
 from rich.text import Text
@@ -97,6 +98,15 @@ def test_log_has_plain_lines_where_nothing_can_be_redrawn(variables, monkeypatch
         r"epoch 1/1  step 2  train_loss \S+  \S+ steps/s  took \S+", caplog.messages[-1]
     )
     assert capsys.readouterr().err == ""
+
+
+def test_first_line_of_the_log_has_the_time_left(monkeypatch, caplog):
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    run = runner(progress=True)
+    clock = SimpleNamespace(monotonic=lambda: 20.0 * run.state.step)
+    monkeypatch.setattr(progress, "time", clock)
+    run.fit(max_steps=4)
+    assert caplog.messages[0].endswith("0.05 steps/s  01:00 left")
 
 
 def test_long_log_line_breaks_between_words_on_a_terminal_only(monkeypatch, capsys):

@@ -52,7 +52,7 @@ class ProgressCallback(Callback):
         self._display: _Display | None = None
 
     def on_fit_begin(self, state: State) -> None:
-        self._start = time.monotonic(), state.step
+        self._start = time.monotonic(), state.step, _share_done(state)
         self._due = self._start[0] + _LINE_SECONDS
         self._remember(state)
         # What a program prints passes through this console while the bar is up, and is no markup.
@@ -112,6 +112,8 @@ class ProgressCallback(Callback):
         pace = [f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2g} steps/s"]
         if _ends(state):
             return [*pace, f"took {_duration(seconds)}"]
+        if left is None and (gained := _share_done(state) - self._start[2]) > 0:
+            left = seconds * (1 - _share_done(state)) / gained  # too few recent readings
         return pace if left is None else [*pace, f"{_duration(left)} left"]
 
 
