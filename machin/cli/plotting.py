@@ -17,7 +17,7 @@ _AXIS_LABELS = {"return": "Training return", "eval_return": "Evaluation return"}
 
 def plot(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Runs' directories, or folders of runs.")
+        list[Path], Argument(metavar="RUN", help="Runs' directories, or folders of runs.")
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="A .png, .svg or .pdf.")],
     metrics: Annotated[

@@ -254,6 +254,12 @@ def test_busy_port_is_named():
             trainer.train()
 
 
+def test_port_that_cannot_exist_is_named():
+    cfg = CFG | {"DISTRIBUTED": {"MASTER_PORT": 70_000}}
+    with pytest.raises(ConfigError, match="MASTER_PORT is at most 65535"):
+        DistributedTrainer(cfg, network(), creator()).train()
+
+
 def test_one_rank_can_save_and_evaluate_alone_with_the_metrics_of_any_library(tmp_path):
     def work():
         if not rank():
