@@ -1,6 +1,7 @@
 """`name=value` on a command line."""
 
 import argparse
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ from machin.config.document import Fault
 from machin.config.mapping import Config, sources_of, with_sources
 from machin.config.parsing import parse
 from machin.errors import ConfigError
+
+# A list, a mapping, a quoted text or one word. The rest, such as `try #2`, is text as it stands.
+_YAML = re.compile(r"""[\[{"'].*|-?[\w.+~][\w.,+-]*|""", re.DOTALL)
 
 
 def assign(conf: Mapping[str, Any], assignments: Iterable[str], flag: str = "--set") -> Config:
@@ -25,11 +29,11 @@ def assign(conf: Mapping[str, Any], assignments: Iterable[str], flag: str = "--s
                 node[slot] = {}
             node = node[slot]
         try:
-            value, own = parse(text, "yaml", flag)
+            value, own = (
+                parse(text, "yaml", flag) if _YAML.fullmatch(text.strip()) else (text.strip(), {})
+            )
         except Fault as fault:
             raise ConfigError(f"{flag} {name}: {fault.problem}.") from None
-        if text.strip()[:1] not in "[{\"'" and (isinstance(value, dict | list) or "#" in text):
-            value, own = text.strip(), {}  # `try #2` and `a: b` are text, not YAML's syntax
         node[_slot(node, last, name)] = value
         sources = {way: source for way, source in sources.items() if way[: len(keys)] != keys}
         sources |= {keys + way: source._replace(line=None) for way, source in own.items()}

@@ -48,6 +48,8 @@ def conform(value: Any, annotation: Any, where: str) -> Any:
         kind = (typing.get_args(table) or [Any])[-1]
         return {key: conform(item, kind, f"{where}.{key}") for key, item in value.items()}
     choices = [c for o in options if typing.get_origin(o) is Literal for c in typing.get_args(o)]
+    if int in kinds and float not in kinds and not _takes_text(kinds):
+        _refuse_grouping(value.text if isinstance(value, Spelled) else value, where)
     if isinstance(value, Spelled):
         value = _value_or_text(value, kinds, choices, where)
     if type(value) is str:
@@ -75,6 +77,12 @@ def _is(option: Any, kind: type) -> bool:
 
 def _takes_text(kinds: set[Any]) -> bool:
     return str in kinds or any(_is(kind, os.PathLike) for kind in kinds)
+
+
+def _refuse_grouping(text: Any, where: str) -> None:
+    """Where thousands are set off by points, the count 10.000 is not ten."""
+    if isinstance(text, str) and re.fullmatch(r"[1-9][0-9]{0,2}\.000", text):
+        raise ConfigError(f"{where}: {text} is ambiguous. Write {text[:-4]} or {text[:-4]}000.")
 
 
 def _item(value: Any, annotation: Any, where: str) -> Any:
@@ -128,13 +136,19 @@ def _implied(default: Any) -> Any:
     return type(default) if type(default) in (bool, int, float, str) else Any
 
 
+def _is_usual(scalar: Spelled) -> bool:
+    """Whether it is spelled as Python prints it, or as `save_config` writes it."""
+    text = scalar.text.lower().replace(".0e", "e").replace(".inf", "inf")
+    return text == repr(scalar.value).lower()
+
+
 def _argument(value: Any, argument: Argument, where: str) -> Any:
     if argument.annotation is not Any:
         return conform(value, argument.annotation, where)
     if isinstance(argument.default, str):
         # padding="same" may take a number too, so only a spelling that it would lose is text.
-        odd = isinstance(value, Spelled) and value.text.lower() != repr(value.value).lower()
-        return value.text if odd else unspelled(value)
+        lost = isinstance(value, Spelled) and not _is_usual(value)
+        return value.text if lost else unspelled(value)
     try:
         return conform(value, _implied(argument.default), where)
     except ConfigError:  # a default is no promise that other types are wrong

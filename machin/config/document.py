@@ -6,7 +6,7 @@ from machin.config.scalars import comma_advice, comma_in_list
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
-MAX_VALUES = 100_000
+MAX_VALUES = 50_000
 MAX_FILES = 100
 
 Keys = tuple[str, ...]

@@ -17,7 +17,10 @@ _STRINGS = (
     r'"(?:[^"\\\n]|\\.)*+"?',
     r"'[^'\n]*+'?",
 )
-_TOKEN = re.compile("|".join((*_STRINGS, r"#.*", r"[\n\[\]{},:=]", r"""[^\s\[\]{},:="'#]+""")))
+_TIME = r"(?:\d{4}-\d\d-\d\d[Tt ])?\d\d:\d\d:\d\d[\w.:+-]*"
+_TOKEN = re.compile(
+    "|".join((*_STRINGS, _TIME, r"#.*", r"[\n\[\]{},:=]", r"""[^\s\[\]{},:="'#]+"""))
+)
 
 
 @dataclass

@@ -12,9 +12,9 @@ import yaml
 
 from machin.config import outline, yaml_dialect
 from machin.config.document import Fault, Keys, Source
-from machin.config.scalars import comma_advice
+from machin.config.scalars import WITH_COMMA, comma_advice
 
-_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'[^']*+'""")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"?|'[^']*+'""")
 _UNSEEN = re.compile("[\xa0\u2000-\u200d\u202f\u3000\ufeff\u2018\u2019\u201c\u201d\u2212\uff1a]")
 
 
@@ -25,7 +25,7 @@ def parse(text: str, kind: str, file: str) -> tuple[Any, dict[Keys, Source]]:
             values, places = yaml_dialect.load(text)
         else:
             places = list(outline.places(text, kind == "toml"))
-            values = _dates_as_text(tomllib.loads(text)) if kind == "toml" else _json(text)
+            values = _toml(text, places) if kind == "toml" else _json(text)
     except yaml.MarkedYAMLError as error:
         marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
         opened = f" ({error.context}, from line {marks[-1]})" if marks[0] != marks[-1] else ""
@@ -44,7 +44,7 @@ def parse(text: str, kind: str, file: str) -> tuple[Any, dict[Keys, Source]]:
         problem, _, place = str(error).rpartition(" (at ")
         found = re.match(r"line (\d+)", place)
         raise _explained(text, kind, problem, int(found[1]) if found else None) from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:  # an integer of thousands of digits
         raise Fault(None, str(error)) from None
     leaves = dict(_leaves(values, ()))
     sources = {}
@@ -58,13 +58,19 @@ def _json(text: str) -> Any:
     return json.loads(text) if text.strip() else None
 
 
-def _dates_as_text(value: Any) -> Any:
-    """Of the three formats only TOML has dates, and a run's directory may be named like one."""
-    if isinstance(value, dict):
-        return {key: _dates_as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_dates_as_text(item) for item in value]
-    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
+def _toml(text: str, places: list[tuple[Keys, int, str | None]]) -> Any:
+    """Of the three formats only TOML has dates. They stay text, as in the other two."""
+    typed = {keys: token for keys, _, token in places}
+
+    def undated(value: Any, keys: Keys) -> Any:
+        if isinstance(value, dict):
+            return {key: undated(item, (*keys, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [undated(item, (*keys, str(i))) for i, item in enumerate(value)]
+        is_date = isinstance(value, datetime.date | datetime.time)
+        return typed.get(keys, str(value)) if is_date else value
+
+    return undated(tomllib.loads(text), ())
 
 
 def _leaves(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
@@ -105,8 +111,8 @@ def _cause(line: str, kind: str, problem: str) -> str | None:
         return "JSON has no comments. YAML and TOML have"
     if kind == "json" and re.search("'.*'", line) and '"' not in line:
         return "JSON needs double quotes"
-    if found := re.search(r"[:=]\s*([-+]?[0-9]+(,[0-9]+)+([eE][-+]?[0-9]+)?)", bare):
-        return comma_advice(found[1])
+    for typed in filter(WITH_COMMA.match, re.findall(r"[:=]\s*([-+0-9.,eE]*[0-9])", bare)):
+        return comma_advice(typed)
     for word in _WORDS[kind].keys() & re.findall(r"\w+", bare):
         return f"{kind.upper()} has no {word}. {_WORDS[kind][word]}"
     if kind == "json" and (found := re.search(r"\b[0-9]+(_[0-9]+)+", bare)):

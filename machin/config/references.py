@@ -53,6 +53,17 @@ def import_object(path: str, where: str) -> Any:
         raise ConfigError(f"{where}: cannot import {path} ({error}).") from error
 
 
+def import_class(path: str, where: str) -> Any:
+    """As `import_object`, but the last part may name a class in another letter case."""
+    found = if_found(import_object, path, where)
+    if found is None or inspect.ismodule(found):
+        module, _, name = as_name(path).replace(":", ".").rpartition(".")
+        members = getattr(sys.modules.get(module), "__dict__", {})
+        alike = [v for k, v in members.items() if k.lower() == name.lower() and _is_kind(v, object)]
+        return alike[0] if len(alike) == 1 else import_object(path, where)
+    return found
+
+
 def as_name(text: str) -> str:
     """As Python reads an identifier, so that the letters of an Asian keyboard serve."""
     return unicodedata.normalize("NFKC", text).strip()
@@ -67,7 +78,7 @@ def resolve(reference: Any, kind: type, where: str, named: Mapping[str, type] | 
         reference = as_name(reference)
     found = reference
     if isinstance(reference, str) and ("." in reference or ":" in reference):
-        found = import_object(reference, where)
+        found = import_class(reference, where)
     elif isinstance(reference, str):
         named = named or {}
         by_lower = {name.lower(): cls for name, cls in named.items()}

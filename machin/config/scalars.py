@@ -10,7 +10,9 @@ REAL = re.compile(
     rf"([-+]?(({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?|(?i:\.?inf|infinity))"
     r"|(?i:\.nan)|NaN)\Z"
 )
-WITH_COMMA = re.compile(r"[-+]?[0-9]+(,[0-9]+)+(\.[0-9]+)?([eE][-+]?[0-9]+)?\Z")
+_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?"
+_DECIMAL = r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?"
+WITH_COMMA = re.compile(rf"({_THOUSANDS}|{_DECIMAL})\Z")
 TRUTH = dict.fromkeys(("yes", "y", "true", "on", "1"), True)
 TRUTH |= dict.fromkeys(("no", "n", "false", "off", "0"), False)
 _LONGEST = 1_000  # Python refuses to convert an integer of several thousand digits
@@ -27,11 +29,11 @@ def number(text: str) -> int | float | None:
 
 
 def comma_advice(text: str) -> str:
-    """For a number that was typed with commas in it."""
-    forms = [text.replace(",", ".")] if text.count(",") == 1 and "." not in text else []
-    if not forms or re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", text):
-        return f"{text} has a comma. Write {' or '.join([*forms, text.replace(',', '_')])}"
-    return f"{text} has a decimal comma. Write {forms[0]}"
+    """For a number that matches `WITH_COMMA`."""
+    if not re.fullmatch(_THOUSANDS, text):
+        return f"{text} has a decimal comma. Write {text.replace(',', '.')}"
+    decimal = f"{text.replace(',', '.')} or " if re.fullmatch(_DECIMAL, text) else ""
+    return f"{text} has a comma. Write {decimal}{text.replace(',', '')}"
 
 
 def comma_in_list(items: str) -> str | None:

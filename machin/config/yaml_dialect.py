@@ -97,7 +97,7 @@ class _Loader(yaml.SafeLoader):
 
     def _refuse(self, node: Any) -> None:
         if node.tag == f"{_TAG}comma":
-            problem = f"{scalars.comma_advice(node.value)}, or put it in quotes if it is text"
+            problem = f"{scalars.comma_advice(node.value)}. Text needs quotes, and a list [ ]"
         elif node.tag == f"{_TAG}curly":
             problem = f"{node.value} is in curly quotes. Use straight ones"
         else:

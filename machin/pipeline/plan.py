@@ -45,6 +45,7 @@ class Step:
     provide: list[str]
     remove: list[str]
     inputs: Inputs = field(default_factory=Inputs)  # of the latest `resolved`
+    checked: dict[str, Any] = field(default_factory=dict)  # resolved, as far as a check can
 
     def resolved(self, scope: Scope) -> dict[str, Any]:
         declared, self.inputs = self.task.define(), Inputs()
@@ -104,10 +105,10 @@ def read_plan(file: Path, scope: Scope) -> Plan:
                 step = _step(fields, where, document, scope, plan.steps)
                 _follow_keys(step, holders)
             with step.with_line():
-                profile = step.resolved(replace(step.scope, checking=True, promised=promised))
-                step.task._check(profile)
+                step.checked = step.resolved(replace(step.scope, checking=True, promised=promised))
+                step.task._check(step.checked)
         shipped = type(step.task).__module__.startswith("machin.")
-        for message in definitions.undeclared(profile, step.task.define(), shipped):
+        for message in definitions.undeclared(step.checked, step.task.define(), shipped):
             logger.warning("%s, %s", where, message)
         if promised is not None:  # a task of the user's own may set any variable
             sets = step.table if isinstance(step.task, SetEnvironmentTask) else ()

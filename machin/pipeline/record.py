@@ -65,10 +65,20 @@ def _leading_to(last: Step, plan: Plan) -> list[Step]:
 def _written(last: Step, plan: Plan) -> dict[str, Any]:
     tasks = {
         step.name: {"reference": step.reference}
-        | {key: unspelled(value) for key, value in step.table.items() if key != Step.LENGTH}
+        | {k: _meant(v, step.checked[k]) for k, v in step.table.items() if k != Step.LENGTH}
         for step in _leading_to(last, plan)
     }
     return writable({"__setting__": {"seed": plan.seed, "order": list(tasks)}, **tasks})
+
+
+def _meant(written: Any, checked: Any) -> Any:
+    """A value as it is written, but in its declared type, so that "64" and 64 are the same."""
+    if isinstance(written, dict):
+        return {key: _meant(item, checked[key]) for key, item in written.items()}
+    if isinstance(written, list):
+        return list(map(_meant, written, checked))
+    is_plain = isinstance(checked, int | float | str) and "$" not in str(written)
+    return checked if is_plain else unspelled(written)
 
 
 def _refuse(folder: Path, lines: list[str]) -> None:

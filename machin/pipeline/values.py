@@ -15,6 +15,7 @@ import torch
 from machin.config import Config, load_config_file, scalars
 from machin.config.document import MAX_FILES
 from machin.config.files import named_file, same_file
+from machin.config.references import import_class
 from machin.config.sources import Spelled, spelled, unspelled
 from machin.errors import ConfigError, located
 from machin.pipeline.references import DOTTED, find
@@ -122,7 +123,8 @@ def _parse(text: str, scope: Scope, is_reference: bool) -> Any:
 
 
 def _bound(path: str, arguments: list[str]) -> Any:
-    return partial(find(path), *map(_unescape, arguments)) if arguments else find(path)
+    found = find(path, import_class)
+    return partial(found, *map(_unescape, arguments)) if arguments else found
 
 
 def _call(body: str, path: str, types: str, scope: Scope) -> Any:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
-from torch import nn, optim
 
 from machin.arguments import Count, Finite, NonNegative, Positive, Seed, refuse_unknown, validate
 from machin.config import Config, load_config_file
@@ -14,16 +13,13 @@ from machin.config.conforming import conform, conform_keywords
 from machin.config.references import caller_classes, classes_in, if_found, resolve
 from machin.config.sources import located_in, spelled, unspelled
 from machin.errors import ConfigError, nearest, suggest
+from machin.frame.config_keys import REFERENCES
 from machin.log import logger
 
 __all__ = ["get_training_cfg"]
 
 Keywords = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
-_PARTS = {
-    "OPTIMIZER": (optim.Optimizer, optim),
-    "SCHEDULER": (optim.lr_scheduler.LRScheduler, optim.lr_scheduler),
-    "CRITERION": (nn.Module, nn),
-}
+_PARTS = {"OPTIMIZER": "optimizer", "SCHEDULER": "lr_scheduler", "CRITERION": "criterion"}
 
 
 class OptimizerSection(BaseModel):
@@ -97,7 +93,7 @@ def _conformed(cls: Any, values: Any, where: str) -> Any:
 
 def _conform_params(key: str, section: Any, defaults: Any) -> None:
     if key in _PARTS and isinstance(section, dict) and section.get("PARAMS"):
-        kind, home = _PARTS[key]
+        kind, home = REFERENCES[_PARTS[key]]
         own = caller_classes(kind)
         named = own if unspelled(section.get("CUSTOM")) else own | classes_in(home, kind)
         target = if_found(resolve, section.get("NAME", defaults.NAME), kind, key, named)

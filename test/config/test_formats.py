@@ -57,6 +57,7 @@ def test_encodings_and_line_ends_change_nothing(read, kind, end):
         ("2026-12-25", "2026-12-25"),
         ("1.2.3", "1.2.3"),
         ("=", "="),
+        ("0,1,2", "0,1,2"),
         ("no", False),
         ("'0,5'", "0,5"),
         ("!!str 5", "5"),
@@ -96,8 +97,8 @@ def test_empty_file_is_an_empty_config(read, kind):
         ("yaml", "b: 1\na:\t1", "2: it holds a tab"),
         ("yaml", "b: 1\na: 0,001", "2: 0,001 has a decimal comma. Write 0.001"),
         ("yaml", "a: 2,5e-4", "1: 2,5e-4 has a decimal comma. Write 2.5e-4"),
-        ("yaml", "a: 1,000,000", "1: 1,000,000 has a comma. Write 1_000_000"),
-        ("yaml", "a: 10,000", "1: 10,000 has a comma. Write 10.000 or 10_000"),
+        ("yaml", "a: 1,000,000", "1: 1,000,000 has a comma. Write 1000000"),
+        ("yaml", "a: 10,000", "1: 10,000 has a comma. Write 10.000 or 10000"),
         ("yaml", "b: 1\na: {end: 0,05}", "2: 0,05 has a decimal comma"),
         ("yaml", "b: 1\na: [0,9, 0,99]", "2: 0,9 has a decimal comma"),
         ("yaml", "a: [0,001]", "1: 0,001 has a decimal comma"),
@@ -157,9 +158,9 @@ def laughs(entry):
             "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(60)),
             "50",
         ),
-        ("yaml", laughs("[%s]"), "100,000 values"),
-        ("yaml", laughs("{<<: [%s]}"), "100,000 values"),
-        ("json", json.dumps({"a": [0] * 100_001}), "100,000 values"),
+        ("yaml", laughs("[%s]"), "50,000 values"),
+        ("yaml", laughs("{<<: [%s]}"), "50,000 values"),
+        ("json", json.dumps({"a": [0] * 50_001}), "50,000 values"),
     ],
     ids=lambda value: value[:12],
 )
@@ -177,10 +178,13 @@ def test_parents_that_multiply_are_refused(read, tmp_path):
         read("yaml", "_BASE_: 0.yaml")
 
 
-def test_parent_may_be_named_with_a_windows_path(read, tmp_path):
+def test_parent_may_have_a_windows_path_and_dates(read, tmp_path):
     (tmp_path / "基").mkdir()
-    (tmp_path / "基/b.toml").write_text("day = 2026-12-25")
-    assert read("yaml", "_BASE_: 基\\b.toml") == {"day": "2026-12-25"}
+    (tmp_path / "基/b.toml").write_text("day = 2026-12-25\nat = [2026-12-25 07:30:00, 07:30:00]")
+    assert read("yaml", "_BASE_: 基\\b.toml") == {
+        "day": "2026-12-25",
+        "at": ["2026-12-25 07:30:00", "07:30:00"],
+    }
 
 
 def test_assignment_keeps_text_that_yaml_would_cut_or_split():

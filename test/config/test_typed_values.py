@@ -130,15 +130,34 @@ def test_run_resumes_from_another_spelling_and_from_its_own_config():
     assert "40 steps" in machin("train", "007/config.yaml", "--out", "007", "--steps", "40")
 
 
+@pytest.mark.parametrize("path", ["torch.optim.adamw", "torch.optim.ADAMW", " AdamW "])
+def test_optimizer_is_found_in_any_letter_case(path):
+    agent = DQN.init_from_config({"env": "CartPole-v1", "frame_config": {"optimizer": path}})
+    assert type(agent.optimizers[0]) is torch.optim.AdamW
+
+
 def test_defaults_stand_in_for_missing_annotations():
     kwargs = {"size": "4", "bias": "no", "scale": "1e-1", "name": "5"}
     agent = DQN.init_from_config({"frame_config": {"models": [Named], "model_kwargs": [kwargs]}})
     assert (agent.qnet.bias, agent.qnet.scale, agent.qnet.name) == (None, 0.1, "5")
 
 
+class Either(Bare):
+    def __init__(self, first="auto", second="auto", third="auto"):
+        super().__init__(4)
+
+
+def test_text_default_keeps_a_spelling_that_a_number_would_lose():
+    settings = f"{{models: [{__name__}.Either], model_args: [[007, 1e-05, no]]}}"
+    config = printed(f"{RUN}frame_config: {settings}")
+    assert config["frame_config"]["model_args"] == [["007", 1e-5, "no"]]
+    assert printed(machin("config", "run.yaml")) == config
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("train:\n  steps: 10.000", r"train.steps: 10.000 is ambiguous.* \(line 4\)"),
         ("train:\n  steps: yes", r"train.steps: yes is not valid.* \(line 4\)"),
         ("train:\n  seed: 1\n  steps: 1.5", r"train.steps: 1.5 is not valid.* \(line 5\)"),
         ('train:\n  out: "runs\\new"', r"train.out: .* A backslash .* \(line 4\)"),

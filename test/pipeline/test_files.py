@@ -143,6 +143,8 @@ def test_resume_refuses_a_change_through_a_variable_or_a_file(tmp_path, monkeypa
     for epochs in "12":
         monkeypatch.setenv("EPOCHS", epochs)
         launch(file, out="out")
+    file.write_text(file.read_text().replace("= 8", '= "8"').replace("0.05", '"5e-2"'))
+    launch(file, out="out")
     assert "0.0123" not in Path("out/fit/pipeline.yaml").read_text()
     Path("notes.toml").write_text("size = 2")
     monkeypatch.setenv("EPS", "0.0456")
