@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from machin.arguments import arguments_of
+from machin.config import scalars
 from machin.config.conforming import conform, conform_keywords
 from machin.config.sources import Spelled, unspelled
 from machin.errors import ConfigError, nearest, suggest
@@ -77,6 +79,26 @@ def check_types(
             raise ConfigError(f"{path}{item.name}: expected {wanted}, but it is {found}.")
         if isinstance(value, Mapping):
             check_types(value, item.children, f"{path}{item.name}.")
+
+
+def left_as_text(written: Any, checked: Any, path: str = "") -> Iterator[str]:
+    """The quoted numbers among `kwargs` of which nothing tells whether they are meant as text."""
+    if not (isinstance(written, dict) and isinstance(checked, dict)):
+        return
+    for key, inner in written.items():
+        yield from left_as_text(inner, checked[key], f"{path}{key}.")
+    if callable(checked.get("reference")) and isinstance(written.get("kwargs"), dict):
+        arguments = arguments_of(checked["reference"])
+        for name, text in written["kwargs"].items():
+            if not isinstance(text, str) or text != checked["kwargs"][name]:
+                continue
+            known = arguments.get(name)
+            is_told = known and (known.annotation is not Any or isinstance(known.default, str))
+            if not is_told and scalars.number(text) is not None:
+                yield (
+                    f'{path}kwargs.{name}: "{text}" is passed as text, because that argument has '
+                    f'no annotation. Write {text} for a number, or "{text}$S" for text.'
+                )
 
 
 def undeclared(

@@ -108,7 +108,10 @@ def read_plan(file: Path, scope: Scope) -> Plan:
                 step.checked = step.resolved(replace(step.scope, checking=True, promised=promised))
                 step.task._check(step.checked)
         shipped = type(step.task).__module__.startswith("machin.")
-        for message in definitions.undeclared(step.checked, step.task.define(), shipped):
+        for message in (
+            *definitions.undeclared(step.checked, step.task.define(), shipped),
+            *definitions.left_as_text(step.table, step.checked),
+        ):
             logger.warning("%s, %s", where, message)
         if promised is not None:  # a task of the user's own may set any variable
             sets = step.table if isinstance(step.task, SetEnvironmentTask) else ()

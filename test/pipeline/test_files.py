@@ -9,6 +9,7 @@ import pytest
 
 from machin import ConfigError
 from machin.pipeline import Task, launch, value
+from test.helpers import warnings_in
 from test.pipeline.test_training import pipeline
 
 SEEN = []
@@ -116,6 +117,18 @@ def test_check_finds_a_wrong_keyword_of_a_reference(tmp_path):
         launch(pipeline(tmp_path, "optimizer.kwargs.beta = 1"), check=True)
     with pytest.raises(ConfigError, match=r"optimizer.kwargs.eps: 'tiny' is not valid"):
         launch(pipeline(tmp_path, "optimizer.kwargs.eps = 'tiny'"), check=True)
+
+
+def unannotated(width, year, depth=1, name="x"):
+    pass
+
+
+def test_check_warns_of_a_quoted_number_that_no_annotation_explains(tmp_path, caplog):
+    kwargs = "{ width = '8', year = '2017$S', depth = '2', name = '3' }"
+    table = f"metrics.x = {{ reference = '{__name__}.unannotated', kwargs = {kwargs} }}"
+    launch(pipeline(tmp_path, table), check=True)
+    (warning,) = warnings_in(caplog)
+    assert 'metrics.x.kwargs.width: "8" is passed as text' in warning
 
 
 NAMES = ['say "hi"', 'a\\"b', "C:\\new\\N", "<b>x</b>", "a:b:n", "&lt;3", "模型 é", "{a|b}"]
