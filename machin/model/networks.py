@@ -21,6 +21,7 @@ from machin.model.layers import Activation, dueling_sum, mlp
 
 Size = Count | Space
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_NO_RANGE = 1e9  # bounds this far apart stand for none
 _FORBIDDEN = -1e9  # a logit; minus infinity would make the entropy NaN
 
 
@@ -41,9 +42,14 @@ class _Bounded(nn.Module):
         box = spaces.Box(-1, 1, (actions,)) if isinstance(actions, int) else actions
         if not isinstance(box, spaces.Box) or not box.is_bounded():
             raise ConfigError(f"{type(self).__name__} needs a bounded Box of actions, not {box}.")
+        return self._set_units(box)
+
+    def _set_units(self, box: spaces.Box, widest: float = math.inf) -> int:
+        """An entry whose range is `widest` or more keeps the centre 0 and the radius 1."""
         low, high = (torch.tensor(b, dtype=torch.float32).flatten() for b in (box.low, box.high))
-        self.register_buffer("center", (high + low) / 2)
-        self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-8))
+        known = high - low < widest
+        self.register_buffer("center", torch.where(known, (high + low) / 2, 0.0))
+        self.register_buffer("radius", torch.where(known, (high - low) / 2, 1.0).clamp(min=1e-8))
         return len(low)
 
     def _set_actions(self, actions: int | Space[Any]) -> int:
@@ -123,10 +129,11 @@ class ValueNetwork(nn.Module):
         return self.layers(self.features(state, others))
 
 
-class StochasticActor(nn.Module):
+class StochasticActor(_Bounded):
     """A categorical policy, or for a Box a Gaussian one: action, log-probability and entropy.
 
-    It never chooses an option that the state's `action_mask` forbids.
+    It never chooses an option that the state's `action_mask` forbids. The Gaussian, and so the
+    log-probability and the entropy, are in units of half the action's range, about its centre.
     """
 
     @checked
@@ -144,7 +151,7 @@ class StochasticActor(nn.Module):
         self.features = features_for(observation, cnn)
         self.log_std = None
         if isinstance(actions, spaces.Box):
-            count = spaces.flatdim(actions)
+            count = self._set_units(actions, _NO_RANGE)
             self.log_std = nn.Parameter(torch.full((count,), log_std))
         elif log_std:
             raise ConfigError("StochasticActor, log_std: discrete actions have none.")
@@ -163,8 +170,9 @@ class StochasticActor(nn.Module):
             return self._choose(output, action)
         std = self.log_std.exp()
         if action is None:
-            action = (output + std * torch.randn_like(output)).detach()
-        log_prob = -0.5 * ((action - output) / std).square() - self.log_std - _LOG_SQRT_2PI
+            action = self.center + self.radius * (output + std * torch.randn_like(output)).detach()
+        unscaled = (action - self.center) / self.radius
+        log_prob = -0.5 * ((unscaled - output) / std).square() - self.log_std - _LOG_SQRT_2PI
         entropy = (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(len(output), 1)
         return action, log_prob.sum(1, keepdim=True), entropy
 

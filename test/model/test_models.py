@@ -91,3 +91,14 @@ def test_normaliser_leaves_integers_alone_and_refuses_an_unknown_key():
     assert normalizer(state)["cell"] is cell
     with pytest.raises(ConfigError, match="no statistics for other"):
         normalizer({"other": torch.ones(1, 1)})
+
+
+def test_gaussian_actor_works_in_units_of_its_bounds_where_it_has_any():
+    low, high = np.float32([0, -np.inf, -3e38]), np.float32([2_000, np.inf, 3e38])
+    actor, state = StochasticActor(4, spaces.Box(low, high)), torch.zeros(4_000, 4)
+    action, log_prob, _ = actor(state)
+    scale, center = torch.tensor([1_000.0, 1, 1]), torch.tensor([1_000.0, 0, 0])
+    unscaled = (action - center) / scale
+    torch.testing.assert_close(unscaled.mean(0), torch.zeros(3), atol=0.1, rtol=0)
+    torch.testing.assert_close(unscaled.std(0), torch.ones(3), atol=0.1, rtol=0)
+    torch.testing.assert_close(log_prob[:, 0], dist.Normal(0, 1).log_prob(unscaled).sum(1))
