@@ -5,6 +5,7 @@ frame_config:
   batch_size: 128
   discount: 0.98
   update_rate: 0.01
+  normalize_state: false
 train:
   steps: 20000
   eval_every: 2000

@@ -5,6 +5,7 @@ frame_config:
   actor_learning_rate: 1.0e-3
   critic_learning_rate: 1.0e-3
   alpha_learning_rate: 1.0e-3
+  normalize_state: false
 train:
   steps: 20000
   warmup_steps: 256

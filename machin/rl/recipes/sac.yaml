@@ -7,6 +7,7 @@ frame_config:
   target_entropy: auto
   batch_size: 256
   replay_size: 1000000
+  normalize_state: true  # or observations in large units saturate the actor
 train:
   steps: 100000
   warmup_steps: 1000
