@@ -4,8 +4,6 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-__all__ = ["CheckpointError", "ConfigError", "TrainingError"]
-
 
 class CheckpointError(RuntimeError):
     """A save could not be written, found or restored."""

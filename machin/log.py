@@ -6,8 +6,6 @@ import sys
 import textwrap
 import unicodedata
 
-__all__ = ["logger"]
-
 
 class _UntilConfigured(logging.Handler):
     """Prints to stderr unless the program has set up logging, so no line shows twice."""
@@ -17,10 +15,10 @@ class _UntilConfigured(logging.Handler):
             return
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         # sys.stderr is looked up for each line because a progress display replaces it.
-        print(_fitted(f"machin: {level}{self.format(record)}"), file=sys.stderr)
+        print(fitted(f"machin: {level}{self.format(record)}"), file=sys.stderr)
 
 
-def _fitted(line: str) -> str:
+def fitted(line: str) -> str:
     """A terminal would break a long line inside a word. A file or a pipe gets it whole."""
     try:
         width = os.get_terminal_size(sys.stderr.fileno()).columns

@@ -12,8 +12,6 @@ import torch
 
 from machin.errors import ConfigError
 
-__all__ = ["seed"]
-
 
 class Stream(IntEnum):
     """The uses of one seed. Each gets numbers of its own."""

@@ -7,6 +7,7 @@ import typer
 
 from machin.cli import evaluation, inspection, pipelines, plotting, settings, training
 from machin.errors import CheckpointError, ConfigError, TrainingError
+from machin.log import fitted
 
 app = typer.Typer(
     name="machin",
@@ -36,5 +37,5 @@ def main() -> None:
     try:
         app(prog_name="machin")
     except (ConfigError, CheckpointError, TrainingError) as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        print(fitted(f"{type(error).__name__}: {error}"), file=sys.stderr)
         sys.exit(1 if isinstance(error, TrainingError) else 2)

@@ -9,7 +9,9 @@ from machin.errors import ConfigError
 
 
 def launch(
-    file: Annotated[Path | None, Argument(metavar="FILE", help="A pipeline, in TOML, YAML or JSON.")] = None,
+    file: Annotated[
+        Path | None, Argument(metavar="FILE", help="A pipeline, in TOML, YAML or JSON.")
+    ] = None,
     named: Annotated[Path | None, Option("--file", "-f", help="The same, as an option.")] = None,
     out: Annotated[Path | None, Option(help="Save training here, and resume it.")] = None,
     check: Annotated[bool, Option("--check", help="Check the file, and run nothing.")] = False,

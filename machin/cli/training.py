@@ -56,7 +56,9 @@ def train(
     torch.set_num_threads(threads)
     flags = {
         "seed": seed,
+        "steps": steps,
         "epochs": epochs,
+        "checkpoint_every": checkpoint_every,
         "workers": workers,
         "compile": compile,
         "out": out and str(out),
@@ -68,10 +70,11 @@ def train(
         # Where that run lives, and where it began, say nothing about this one.
         cleared = [f"train.{key}=null" for key in ("out", "init_version") if flags[key] is None]
         assignments = [*cleared, *(assignments or [])]
-    flags |= {"steps": _number(steps), "checkpoint_every": _number(checkpoint_every)}
     settings = assemble(config, algo, env, assignments, **flags)
     runs = runs_of(settings)
-    run = settings["train"]["out"] = settings.train.out or _default_directory(runs, settings)
+    tuned = "-tuned" if settings.train.init_from else ""
+    run = settings.train.out or f"{runs.default_directory(settings)}{tuned}"
+    settings["train"]["out"] = run
     if launched():
         require_launchers(workers, max_restarts)
         distributed.join(timeout)
@@ -81,7 +84,7 @@ def train(
         return
     elif max_restarts or timeout:
         raise ConfigError("--max-restarts and --timeout need --workers, with 2 or more.")
-    with located_in(config):
+    with located_in(config, settings):
         runner = runs.build_runner(settings, device)
     try:
         if "data" in settings:
@@ -93,20 +96,22 @@ def train(
         raise SystemExit(130) from None
     if state.rank:
         return
-    print(
-        f"Trained for {state.step:,} steps. The checkpoints and metrics are in {run}. "
-        f"Next: machin eval {shlex.quote(run)}"
-    )
+    print(f"Trained for {state.step:,} steps, in {run}")
+    print(f"Next: machin eval {shlex.quote(run)}")
 
 
 def _config_of(run: str, algo: str | None) -> Path | None:
     """The file of the run that is fine-tuned, if it describes the agent that is asked for."""
     from machin.config import load_config_file
+    from machin.config.references import if_found
     from machin.engine.layout import CONFIG
+    from machin.rl.runs import algorithm_of
 
     file = Path(run).expanduser() / CONFIG
     stored: Any = load_config_file(file) if file.exists() else {}
-    if "frame_config" in stored and (algo or stored["frame"]).lower() == stored["frame"].lower():
+    if "frame_config" in stored and (
+        algo is None or algorithm_of({"frame": algo}) is if_found(algorithm_of, stored)
+    ):
         return file
     if algo is None:
         raise ConfigError(
@@ -114,17 +119,3 @@ def _config_of(run: str, algo: str | None) -> Path | None:
             "config file, or with --algo and --env."
         )
     return None
-
-
-def _default_directory(runs: Any, settings: Any) -> str:
-    return (
-        f"{runs.default_directory(settings)}{'-tuned' if settings.train.get('init_from') else ''}"
-    )
-
-
-def _number(text: str | None) -> Any:
-    """So that a count may be written 1e6. The config's own check reports anything else."""
-    try:
-        return text and (float(text) if "e" in text.lower() else int(text))
-    except ValueError:
-        return text

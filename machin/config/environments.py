@@ -16,7 +16,7 @@ from gymnasium.vector import VectorEnv
 
 from machin.arguments import arguments_of, refuse_unknown, validate
 from machin.config.conforming import conform, conform_keywords, conform_table
-from machin.config.references import classes_in, if_found, resolve, respelled
+from machin.config.references import classes_in, dotted_path, if_found, resolve, respelled
 from machin.config.sources import unspelled
 from machin.env.adapters import ActionMask, adapt, innermost, is_env_class
 from machin.errors import ConfigError, install_advice, suggest
@@ -166,6 +166,8 @@ def describe(env: Any) -> Any:
     """What a config holds for an environment; None unless that would make the same one."""
     if isinstance(env, str | Mapping):
         return env
+    if is_env_class(env) and env.__module__ != "__main__" and "<locals>" not in env.__qualname__:
+        return dotted_path(env)
     spec = env.spec if isinstance(env, gymnasium.Env) else None
     if spec is None or (registered := gymnasium.registry.get(spec.id)) is None:
         return None

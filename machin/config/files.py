@@ -12,6 +12,7 @@ from machin.config.document import MAX_BYTES, MAX_FILES, Fault
 from machin.config.mapping import Config, merge_config, with_sources
 from machin.config.parsing import parse
 from machin.config.references import dotted_path
+from machin.env.files import replacing, writing
 from machin.errors import ConfigError
 
 _BASE = "_BASE_"
@@ -129,13 +130,5 @@ def save_config(conf: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         text = to_yaml(conf)
     else:
         raise ConfigError(f"{path}: configs are written as .yaml or .json (TOML has no null).")
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be written ({error.strerror}).") from error
+    with replacing(path) as file, writing(path):
+        file.write(text.encode())

@@ -50,6 +50,11 @@ def import_object(path: str, where: str) -> Any:
     try:
         return pkgutil.resolve_name(as_name(path))
     except (ImportError, AttributeError, ValueError) as error:
+        if path.startswith("__main__."):
+            raise ConfigError(
+                f"{where}: {path} was defined in a script, so only that script can find it. Name "
+                "it by its module's import path instead; for a saved run, in a --config file."
+            ) from error
         raise ConfigError(f"{where}: cannot import {path} ({error}).") from error
 
 

@@ -32,8 +32,6 @@ from machin.model.features import observation_parts
 from machin.model.greedy import batch_norms
 from machin.model.normalization import RewardNormalizer, StateNormalizer
 
-__all__ = ["Algorithm"]
-
 OptimizerClass = Callable[..., Optimizer]
 Criterion = Callable[..., Tensor]
 

@@ -16,8 +16,6 @@ from machin.checkpoint.storage import Location
 from machin.errors import ConfigError
 from machin.frame import graph, persistence
 
-__all__ = ["TorchFramework"]
-
 NetworkMap = Mapping[str, str]
 
 

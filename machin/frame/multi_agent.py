@@ -97,7 +97,7 @@ class MultiAgent(OffPolicyAlgorithm):
         if len(lengths := set(map(len, parts))) > 1:
             raise ConfigError(f"the agents' episodes differ in length: {sorted(lengths)}.")
         batches = [_joint_rows(step) for step in zip(*parts, strict=True)]
-        self.replay_buffer.check(batches)
+        self.replay_buffer._check_all(batches)
         for batch in batches:
             self.store_batch(batch)
 

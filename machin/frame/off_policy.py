@@ -19,8 +19,6 @@ from machin.frame.buffers import Batch, PrioritizedBuffer
 from machin.frame.calling import require_action_input
 from machin.frame.losses import value_loss
 
-__all__ = ["OffPolicyAlgorithm"]
-
 _RATE = 0.005
 _ERRORS = "errors for the buffer"  # they leave the captured step beside the losses
 

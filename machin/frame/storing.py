@@ -44,7 +44,7 @@ class Storing:
         """Store all the transitions, or after an error none. The last one ends the episode."""
         batches = as_episode(episode)
         if type(self).store_batch is Storing.store_batch:  # an override may add fields
-            self.replay_buffer.check(batches)
+            self.replay_buffer._check_all(batches)
         for batch in batches:
             self.store_batch(batch)
 

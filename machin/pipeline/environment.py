@@ -11,8 +11,6 @@ from machin.pipeline.profile import Profile
 from machin.pipeline.storage import Storage
 from machin.pipeline.task import Task
 
-__all__ = ["SetEnvironmentTask"]
-
 
 class SetEnvironmentTask(Task):
     """Sets an environment variable for each key of its profile. It logs only their names."""

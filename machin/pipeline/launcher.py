@@ -28,8 +28,6 @@ from machin.pipeline.task import Return
 from machin.pipeline.training import TrainTask
 from machin.pipeline.values import Scope
 
-__all__ = ["launch"]
-
 _SHORTEST_SECRET = 4  # hiding shorter values, such as "1", would only garble a message
 _OWN_ERRORS = (ConfigError, CheckpointError, TrainingError)
 

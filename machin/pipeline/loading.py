@@ -17,8 +17,6 @@ from machin.pipeline.storage import Storage
 from machin.pipeline.task import Definition, Task, value
 from machin.pipeline.values import Pending
 
-__all__ = ["DataLoaderTask", "SimpleDataLoaderTask"]
-
 _SAMPLER_TYPES = ("none", "sampler", "batch_sampler")
 _EXCLUDED = ("batch_size", "shuffle", "sampler", "drop_last")  # by a batch sampler
 _KEYWORDS: dict[str, type] = dict.fromkeys(("batch_size", "num_workers"), int)

@@ -7,8 +7,6 @@ from machin.config import Config
 from machin.config.mapping import plain
 from machin.errors import ConfigError, suggest
 
-__all__ = ["Profile"]
-
 
 class _NoKey(ConfigError, KeyError):
     __str__ = ConfigError.__str__

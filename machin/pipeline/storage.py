@@ -10,8 +10,6 @@ from machin.errors import CheckpointError, ConfigError, suggest
 from machin.frame import TorchFramework
 from machin.log import logger
 
-__all__ = ["Storage"]
-
 
 class Storage(MutableMapping[str, Any]):
     """The values that tasks hand to each other."""

@@ -11,8 +11,6 @@ from machin.errors import ConfigError
 from machin.pipeline.profile import Profile
 from machin.pipeline.storage import Storage
 
-__all__ = ["Return", "Task", "value"]
-
 
 class Return(IntFlag):
     """What a task asks of the pipeline. Flags combine, as in `WRITE | EXIT`."""

@@ -30,8 +30,6 @@ from machin.supervised import Evaluator, Learner, Runner, batches
 from machin.supervised.batches import Pair
 from machin.supervised.tally import adapt, comes_from
 
-__all__ = ["SimpleTrainTask", "TrainTask"]
-
 _SCHEDULERS = ("lr_scheduler", "scheduler")
 _TRANSFORMS = ("train_output_transform", "evaluate_output_transform")
 _RANGES = {"seed": Seed, "max_epochs": Count, "checkpoint_every": Count, "loss_display": Finite}

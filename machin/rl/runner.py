@@ -40,8 +40,6 @@ from machin.rl.curve import CurveCallback
 from machin.rl.evaluation import open_envs, play
 from machin.rl.replicas import Replicas
 
-__all__ = ["EnvRunner"]
-
 
 class EnvRunner:
     """Trains an algorithm on an id, an instance, a function or a vector environment.

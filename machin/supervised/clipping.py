@@ -14,8 +14,6 @@ from machin.arguments import checked
 from machin.errors import ConfigError
 from machin.supervised.stepping import parameters_of
 
-__all__ = ["clip_grads"]
-
 _armed: Any = WeakIdKeyDictionary()  # each parameter's hook, until its step is over
 
 

@@ -18,8 +18,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from machin.arguments import Count, Natural, checked
 from machin.errors import ConfigError, nearest, needs_extra, suggest
 
-__all__ = ["Datasets", "get_dataloaders_from_torchvision"]
-
 
 class Datasets(StrEnum):
     """Each value is the name of a class in `torchvision.datasets`."""

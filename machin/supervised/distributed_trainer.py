@@ -19,8 +19,6 @@ from machin.supervised.replicas import wrap
 from machin.supervised.sharding import DataloaderCreator
 from machin.supervised.trainer import ScaledLearner, Trainer
 
-__all__ = ["DistributedTrainer"]
-
 
 class DistributedTrainer(Trainer):
     """Under `torchrun` it joins that job. Otherwise `train` starts `WORLD_SIZE` workers.

@@ -13,8 +13,6 @@ from machin.supervised.learner import Learner, checked_result
 from machin.supervised.sharding import shard
 from machin.supervised.tally import Tally
 
-__all__ = ["Evaluator"]
-
 
 class Evaluator:
     """Runs `step`, by default the learner's `eval_step`, in evaluation mode. No generator moves."""

@@ -20,8 +20,6 @@ from machin.supervised.modes import evaluating
 from machin.supervised.profiling import Profiler
 from machin.supervised.tally import adapt, compute_alone, restart
 
-__all__ = ["eval_model", "profile_inference", "run_inference", "warmup"]
-
 Device = str | int | torch.device
 
 

@@ -25,8 +25,6 @@ from machin.supervised.batches import Pair
 from machin.supervised.modes import evaluating
 from machin.supervised.stepping import Stepper
 
-__all__ = ["Learner"]
-
 Criterion = Callable[..., Tensor]
 Precision = bool | Literal["bf16", "fp16"]
 Interval = Literal["batch", "epoch"]

@@ -14,8 +14,6 @@ from machin.distributed.collectives import exchange
 from machin.errors import ConfigError
 from machin.frame.calling import describe, first
 
-__all__ = ["MAE", "MSE", "Accuracy", "AverageMeter", "EndpointError", "FBetaMacro", "Metric"]
-
 
 class AverageMeter:
     """The latest value, and the mean of all of them, each weighted by its `n`."""

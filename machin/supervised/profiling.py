@@ -14,8 +14,6 @@ from machin.checkpoint.storage import reporting
 from machin.errors import ConfigError
 from machin.log import logger
 
-__all__ = ["Profiler"]
-
 
 class Profiler:
     """After `skip_first` batches, up to `repeat` cycles of `wait`, `warmup` and `active` ones.

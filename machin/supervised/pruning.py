@@ -10,8 +10,6 @@ from torch.nn.utils import prune
 from machin.arguments import Fraction, validate
 from machin.errors import ConfigError
 
-__all__ = ["prune_l1_structured", "prune_l1_unstructured"]
-
 Model = TypeVar("Model", bound=nn.Module)
 LayerType = type[nn.Module] | tuple[type[nn.Module], ...]
 

@@ -38,8 +38,6 @@ from machin.supervised.replicas import Replicas
 from machin.supervised.sharding import shard
 from machin.supervised.tally import Tally
 
-__all__ = ["Runner"]
-
 _EVALUATED = ("valid", "test")
 
 

@@ -21,8 +21,6 @@ from machin.errors import ConfigError
 from machin.log import logger
 from machin.supervised import batches
 
-__all__ = ["DataloaderCreator"]
-
 _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
 _KEPT_WITH_WORKERS = ("multiprocessing_context", "prefetch_factor", "persistent_workers")
 

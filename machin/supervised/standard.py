@@ -25,8 +25,6 @@ from machin.supervised.learner import Criterion, Interval, Learner, Precision
 from machin.supervised.runner import Runner
 from machin.supervised.tally import by_name
 
-__all__ = ["StandardLearner"]
-
 _HOOKS = {"test": "__eval_function__", "val": "__val_function__"}
 
 

@@ -32,8 +32,6 @@ from machin.supervised.metrics import EndpointError
 from machin.supervised.runner import Runner
 from machin.supervised.trainer_config import parse_settings, warn_of_near_misses
 
-__all__ = ["Trainer"]
-
 
 class ScaledLearner(Learner):
     """The model predicts the target divided by `scale`. Metrics are in the target's own units."""

@@ -16,8 +16,6 @@ from machin.errors import ConfigError, nearest, suggest
 from machin.frame.config_keys import REFERENCES
 from machin.log import logger
 
-__all__ = ["get_training_cfg"]
-
 Keywords = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 _PARTS = {"OPTIMIZER": "optimizer", "SCHEDULER": "lr_scheduler", "CRITERION": "criterion"}
 

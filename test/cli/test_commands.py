@@ -5,8 +5,9 @@ import pytest
 import yaml
 from torch import nn
 
-from machin import EnvRunner
+from machin import PPO, EnvRunner
 from machin.rl import runs
+from test.envs import Delayed
 from test.helpers import make, metrics_of, mlp, python
 
 QUICK = ["--set", "train.eval_every=200", "--set", "train.eval_episodes=2"]
@@ -126,3 +127,17 @@ def test_mistake_gives_a_short_message_and_changes_nothing(machin, tmp_path, arg
     assert message in error
     assert error.count("\n") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["run.yaml"]
+
+
+def test_run_on_an_importable_class_needs_no_config_and_a_scripts_class_says_so(machin, tmp_path):
+    agent = PPO.init_from_config({"env": "test.envs.Delayed"})
+    EnvRunner(agent, Delayed, out="run", progress=False).fit(4)
+    assert machin("eval", "run", "--episodes", 1).startswith("Version 4:")
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace("frame: PPO", "frame: __main__.Mine"))
+    assert "defined in a script" in machin("eval", "run", status=2)
+
+
+def test_count_on_the_command_line_is_read_as_in_a_file(machin):
+    assert "Trained for 16 steps" in machin(*TRAIN, "--steps", "1_6", "--checkpoint-every", "8e0")
+    assert "Write 1.000 or 1000" in machin(*TRAIN, "--steps", "1,000", status=2)

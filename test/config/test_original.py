@@ -92,7 +92,7 @@ def test_generated_config_trains_with_one_warning(frame, caplog):
     write(
         frame, name="Pendulum-v1" if "DDPG" in frame or frame in ("TD3", "SAC") else "CartPole-v1"
     )
-    assert "are in trial" in machin("train", "config.json", "--steps", "20")
+    assert "steps, in trial" in machin("train", "config.json", "--steps", "20")
     (warning,) = warnings_in(caplog)
     assert "episode_per_epoch, gpus, test_env_config.act_kwargs" in warning
     assert "default networks stand in" in warning

@@ -24,8 +24,6 @@ from machin.frame.optimizers import LearningRate
 from machin.model import StochasticActor, ValueNetwork
 from machin.model.greedy import Greedy, evaluating
 
-__all__ = ["A2C"]
-
 SCORING_ROWS = 4096  # bounds the memory that scoring a long rollout takes
 
 

@@ -9,8 +9,6 @@ from machin.frame import persistence
 from machin.frame.algorithms.a2c import A2C
 from machin.model.normalization import Moments
 
-__all__ = ["A3C"]
-
 
 class A3C(A2C):
     """A2C in several processes that step one set of weights and optimizer state, without locks."""

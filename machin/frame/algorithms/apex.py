@@ -8,8 +8,6 @@ from machin.frame.algorithms.dqn_per import DQNPer
 from machin.frame.sampled import Sampled
 from machin.log import logger
 
-__all__ = ["DDPGApex", "DQNApex"]
-
 
 class DQNApex(Sampled, DQNPer):
     """Sampler i of N keeps the epsilon `epsilon_base ** (1 + epsilon_alpha * i / (N - 1))`."""

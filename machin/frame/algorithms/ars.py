@@ -24,8 +24,6 @@ from machin.frame.configs import without_effect
 from machin.frame.optimizers import LearningRate
 from machin.model import DeterministicActor
 
-__all__ = ["ARS"]
-
 _UNUSED = ("batch_size", "discount", "replay_size", "replay_device", "replay_buffer", "criterion")
 
 

@@ -23,8 +23,6 @@ from machin.frame.optimizers import LearningRate
 from machin.model import ActionValueNetwork, DeterministicActor
 from machin.model.features import observation_parts
 
-__all__ = ["DDPG"]
-
 State = Mapping[str, Tensor]
 
 

@@ -4,8 +4,6 @@ from typing import Any
 
 from machin.frame.algorithms.ddpg import DDPG
 
-__all__ = ["DDPGPer"]
-
 
 class DDPGPer(DDPG):
     """`DDPG` with `prioritized=True`."""

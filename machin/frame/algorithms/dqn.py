@@ -21,8 +21,6 @@ from machin.frame.off_policy import OffPolicyAlgorithm
 from machin.frame.optimizers import LearningRate
 from machin.model import NoisyLinear, QNetwork
 
-__all__ = ["DQN"]
-
 _DECAY = 0.9999
 
 

@@ -4,8 +4,6 @@ from typing import Any
 
 from machin.frame.algorithms.dqn import DQN
 
-__all__ = ["DQNPer"]
-
 
 class DQNPer(DQN):
     """`DQN` with `prioritized=True`."""

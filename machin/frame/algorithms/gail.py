@@ -23,8 +23,6 @@ from machin.frame.optimizers import LearningRate
 from machin.model import Discriminator
 from machin.model.greedy import evaluating
 
-__all__ = ["GAIL"]
-
 
 class GAIL(Enclosing):
     """A PPO or TRPO whose reward is to be taken for the expert. It never sees the true reward.
@@ -140,7 +138,7 @@ class GAIL(Enclosing):
         if isinstance(episode, Mapping):
             raise ConfigError("an episode is a list of transitions, not one dict.")
         batches = [_expert_rows(transition, 1) for transition in episode]
-        self.expert_buffer.check(batches)
+        self.expert_buffer._check_all(batches)
         for batch in batches:
             self.expert_buffer.store_batch(batch)
 

@@ -8,8 +8,6 @@ from machin.arguments import NonNegative, checked
 from machin.frame.algorithms.ddpg import DDPG
 from machin.frame.losses import hysteretic_target
 
-__all__ = ["HDDPG"]
-
 
 class HDDPG(DDPG):
     """DDPG whose critic scales good surprises by one rate, and bad ones by another."""

@@ -14,8 +14,6 @@ from machin.frame.calling import as_column, rows_of
 from machin.frame.losses import vtrace
 from machin.frame.sampled import Sampled
 
-__all__ = ["IMPALA"]
-
 
 class IMPALA(Sampled, A2C):
     """A2C with V-trace. Each transition carries `action_log_prob`, from the policy that acted.

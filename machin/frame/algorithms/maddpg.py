@@ -21,8 +21,6 @@ from machin.frame.noise.modes import ActionNoise
 from machin.frame.optimizers import LearningRate
 from machin.model import ActionValueNetwork, DeterministicActor
 
-__all__ = ["MADDPG"]
-
 State = Mapping[str, Tensor]
 
 

@@ -10,8 +10,6 @@ from machin.frame.algorithm import Criterion, OptimizerClass
 from machin.frame.algorithms.a2c import A2C
 from machin.frame.losses import clipped_surrogate_loss
 
-__all__ = ["PPO"]
-
 
 class PPO(A2C):
     """A2C that gains nothing from moving a probability by more than `surrogate_loss_clip`."""

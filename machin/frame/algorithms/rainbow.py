@@ -16,8 +16,6 @@ from machin.frame.buffers import Batch
 from machin.frame.losses import categorical_loss, categorical_target
 from machin.model import DistributionalQNetwork
 
-__all__ = ["RAINBOW"]
-
 
 class RAINBOW(DQN):
     """`qnet` gives probabilities `[B, actions, atoms]` of returns from `value_min` to `value_max`.

@@ -23,8 +23,6 @@ from machin.log import logger
 from machin.model import ActionValueNetwork, SquashedActor
 from machin.model.greedy import Greedy
 
-__all__ = ["SAC"]
-
 _ALPHA_RATE = 1e-3
 
 

@@ -17,8 +17,6 @@ from machin.frame.losses import td_target
 from machin.frame.off_policy import twin_of
 from machin.model import ActionValueNetwork
 
-__all__ = ["TD3"]
-
 
 class TD3(DDPG):
     """DDPG whose target is the lower of two critics, at a smoothed action.

@@ -18,8 +18,6 @@ from machin.frame.losses import sampled_kl, surrogate_loss
 from machin.log import logger
 from machin.model.greedy import evaluating
 
-__all__ = ["TRPO"]
-
 
 class TRPO(A2C):
     """The actor takes one natural-gradient step per rollout, within a KL of `kl_max_delta`.

@@ -86,11 +86,11 @@ class Buffer:
 
     def store_episode(self, episode: Iterable[Mapping[str, Any]]) -> None:
         batches = as_episode(episode)
-        self.check(batches)
+        self._check_all(batches)
         for batch in batches:
             self.store_batch(batch)
 
-    def check(self, batches: list[Batch]) -> None:
+    def _check_all(self, batches: list[Batch]) -> None:
         """Raise what storing these would raise, and store nothing."""
         for batch in batches:
             self._check(_flatten(batch), self._fields() or _flatten(batches[0]))
