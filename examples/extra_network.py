@@ -10,7 +10,7 @@ from torch import nn
 
 import machin
 from machin import DQN, EnvRunner
-from machin.frame import call
+from machin.frame import LearningRate, call
 from machin.frame.losses import td_target
 from machin.model import QNetwork, ValueNetwork
 from machin.rl import evaluate
@@ -22,11 +22,14 @@ class ValueDQN(DQN):
 
     _is_top = _is_restorable = ["qnet", "qnet_target", "vnet"]
     default_models = {"qnet": QNetwork, "vnet": ValueNetwork}
+    vnet_learning_rate = LearningRate("vnet")  # so that it can be set, or follow a schedule
 
-    def __init__(self, qnet: nn.Module, vnet: nn.Module, *, vnet_rate: float = 1e-3, **options):
+    def __init__(
+        self, qnet: nn.Module, vnet: nn.Module, *, vnet_learning_rate: float = 1e-3, **options
+    ):
         super().__init__(qnet, **options)
         self.vnet = vnet
-        self.vnet_optim = self.add_optimizer(vnet, vnet_rate)
+        self.vnet_optim = self.add_optimizer(vnet, vnet_learning_rate)
 
     def compute_target(self, batch):
         later = call(self.vnet, batch.next_state)

@@ -312,6 +312,12 @@ class _Reader:
             )
         stems = {stem for manifest in self.catalog.manifests() for stem in manifest.models}
         stems.update(*self.files.values())
+        lacking = [stem for stem in self.request.models if stem not in stems]
+        if 0 < len(lacking) < len(self.request.models):
+            return (
+                f"{self.storage} has no complete version of {self.subject}: none holds "
+                f"{', '.join(lacking)}. Check the models and the network_map."
+            )
         return (
             f"{self.storage} has no complete version of {self.subject}. It holds "
             f"{', '.join(sorted(stems)) or 'no model files'} (versions {_listed(self.labels)}). "

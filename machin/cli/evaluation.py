@@ -1,6 +1,7 @@
 """`eval` and `export`, which both start from a saved version."""
 
 import json
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -19,12 +20,14 @@ Version = Annotated[
 ]
 
 
-def _load(run: Path, version: str | None, config: Path | None, device: str) -> tuple[Any, ...]:
+def _load(
+    run: Path, version: str | None, config: Path | None, assignments: list[str] | None, device: str
+) -> tuple[Any, ...]:
     """A run's config, its agent with a version's weights, and that version."""
     from machin.engine.versions import load_version
     from machin.rl import runs
 
-    settings = runs.read_run(run, config)
+    settings = runs.read_run(run, config, assignments or ())
     agent = runs.build_agent(settings, device)
     return settings, agent, load_version(agent, run, version, "eval_return", "max")
 
@@ -44,6 +47,7 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="Write the episodes, as GAIL's demonstrations.")
     ] = None,
     config: options.AgentConfig = None,
+    assignments: options.Assignments = None,
     device: options.Device = "cpu",
 ) -> None:
     """Play a saved version's greedy policy, and print its mean return. Or validate a model."""
@@ -55,7 +59,7 @@ def evaluate(
     torch.set_num_threads(1)
     if "data" in (stored := read_config(run, required=False)):
         given = {"episodes": episodes, "seed": seed, "video": video, "record": record}
-        for name, value in (given | {"config": config}).items():
+        for name, value in (given | {"config": config, "set": assignments or None}).items():
             if value is not None:
                 raise ConfigError(
                     f"--{name} does not apply: {run} is a supervised run, which takes only "
@@ -65,8 +69,9 @@ def evaluate(
         return
     episodes = episodes or _EPISODES
     with redirect_stdout(sys.stderr):  # an environment may print
-        settings, agent, loaded = _load(run, version, config, device)
-        env = settings.get("train", {}).get("eval_env") or settings["env"]
+        settings, agent, loaded = _load(run, version, config, assignments, device)
+        changed = any(re.match("env[.=]", text) for text in assignments or ())
+        env = (not changed and settings.get("train", {}).get("eval_env")) or settings["env"]
         returns = rl.evaluate(agent, env, episodes, seed or 0, record=record, video=video)
     mean, std = fmean(returns), pstdev(returns)
     if as_json:
@@ -94,6 +99,7 @@ def export(
     ],
     version: Version = None,
     config: options.AgentConfig = None,
+    assignments: options.Assignments = None,
 ) -> None:
     """Write a saved version's greedy policy to a file that runs without machin."""
     import torch
@@ -109,6 +115,6 @@ def export(
             "torch.onnx.export or torch.export.export."
         )
     with redirect_stdout(sys.stderr):
-        settings, agent, loaded = _load(run, version, config, "cpu")
+        settings, agent, loaded = _load(run, version, config, assignments, "cpu")
         rl.export(agent, out, settings["env"])
     print(f"Version {loaded}: exported to {out}")

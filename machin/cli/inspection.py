@@ -32,6 +32,7 @@ def list_algorithms() -> None:
         offered = _offered(shipped)
     for name, cls in (shipped | offered).items():
         actions = ", ".join(space.__name__ for space in cls.action_spaces)
+        actions = actions.replace("Dict", "those of several agents")
         origin = f"(from {cls.__module__})" if name in offered else ", ".join(runs.recipes(name))
         rows.append((name, actions, origin))
     _print_table(rows)
@@ -100,11 +101,12 @@ def graph(
     run: options.Run,
     out: Annotated[Path | None, Option("--out", "-o", help="By default RUN/graphs.")] = None,
     config: options.AgentConfig = None,
+    assignments: options.Assignments = None,
 ) -> None:
     """Draw the autograd graph of each loss, as DOT and PDF."""
     from machin.rl import EnvRunner, runs
 
-    settings = runs.read_run(run, config)
+    settings = runs.read_run(run, config, assignments or ())
     agent = runs.build_agent(settings)
     agent.visualize, agent.visualize_dir = True, out or run / "graphs"
     steps = agent.batch_size

@@ -18,7 +18,6 @@ def assemble(
 ) -> Any:
     """The complete config: the file or the recipe, then the flags, then `--set`."""
     from machin.config import merge_config
-    from machin.config.assignments import assign
     from machin.config.mapping import sources_of, with_sources
     from machin.rl import runs
 
@@ -31,25 +30,13 @@ def assemble(
     if env is not None:
         flags["env"] = {"id": env} if isinstance(base.get("env"), dict) else env
     assignments = assignments or []
-    name = flags.get("env", base.get("env"))
-    if isinstance(name, str) and any(text.startswith("env.") for text in assignments):
-        flags["env"] = {"id": name}
     if file is None:
         choosing = [text for text in assignments if text.startswith(("frame=", "env"))]
-        base = runs.recipe_for(assign(flags, choosing))
+        base = runs.recipe_for(runs.with_assignments(flags, choosing))
         base = with_sources(base, {})  # a recipe's lines are of no use to its user
-    config = assign(merge_config(base, flags), assignments)
+    config = runs.with_assignments(merge_config(base, flags), assignments)
     with located_in(file, config):
-        return with_sources(_complete(config), sources_of(config))
-
-
-def _complete(config: Any) -> Any:
-    runs = runs_of(config)
-    if hasattr(runs, "learner_of"):
-        from machin.supervised.run_values import conformed
-
-        config = conformed(runs.learner_of(config), config)
-    return runs.complete(config)
+        return with_sources(runs_of(config).complete(config), sources_of(config))
 
 
 def runs_of(config: Any) -> Any:
@@ -82,8 +69,13 @@ def show_config(
 ) -> None:
     """Print the complete config as YAML, ready to edit and to give to train."""
     from machin.config.files import to_yaml
+    from machin.frame import config_keys
 
     with redirect_stdout(sys.stderr):
         settings = assemble(config, algo, env, assignments)
         check(settings, config)  # so that what is printed is known to build
-    print(to_yaml(settings), end="")
+    text = to_yaml(settings)
+    if "data" not in settings:
+        slots = ", ".join(config_keys.split(runs_of(settings).algorithm_of(settings))[0])
+        text = text.replace("\n  models:", f"\n  # In the order: {slots}\n  models:", 1)
+    print(text, end="")

@@ -1,5 +1,6 @@
 """`train`."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -66,10 +67,15 @@ def train(
         "init_version": init_version,
         "tensorboard": tensorboard,
     }
-    if config is None and init_from is not None and (config := _config_of(init_from, algo)):
+    if config is None and init_from is not None:
+        config, stored_env = _config_of(init_from, algo)
         # Where that run lives, and where it began, say nothing about this one.
-        cleared = [f"train.{key}=null" for key in ("out", "init_version") if flags[key] is None]
-        assignments = [*cleared, *(assignments or [])]
+        first = [f"train.{key}=null" for key in ("out", "init_version") if flags[key] is None]
+        if env is not None:  # nor do the kwargs of its environment about another
+            first.append(f"env={json.dumps(env)}")
+        elif config is None and stored_env is not None:
+            first.append(f"env={json.dumps(stored_env)}")
+        assignments = [*first, *(assignments or [])]
     settings = assemble(config, algo, env, assignments, **flags)
     runs = runs_of(settings)
     tuned = "-tuned" if settings.train.init_from else ""
@@ -100,22 +106,23 @@ def train(
     print(f"Next: machin eval {shlex.quote(run)}")
 
 
-def _config_of(run: str, algo: str | None) -> Path | None:
-    """The file of the run that is fine-tuned, if it describes the agent that is asked for."""
+def _config_of(run: str, algo: str | None) -> tuple[Path | None, Any]:
+    """The file of the run that is fine-tuned, if it describes the agent asked for; and its env."""
     from machin.config import load_config_file
     from machin.config.references import if_found
-    from machin.engine.layout import CONFIG
+    from machin.engine.layout import CHECKPOINTS, CONFIG
     from machin.rl.runs import algorithm_of
 
-    file = Path(run).expanduser() / CONFIG
+    directory = Path(run).expanduser()
+    file = (directory.parent if directory.name == CHECKPOINTS else directory) / CONFIG
     stored: Any = load_config_file(file) if file.exists() else {}
     if "frame_config" in stored and (
         algo is None or algorithm_of({"frame": algo}) is if_found(algorithm_of, stored)
     ):
-        return file
+        return file, stored.get("env")
     if algo is None:
         raise ConfigError(
             f"--init-from: {run} has no {CONFIG} that describes its models. Describe them in a "
             "config file, or with --algo and --env."
         )
-    return None
+    return None, stored.get("env")

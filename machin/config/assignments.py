@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from machin.config.document import Fault
+from machin.config.document import Fault, Source
 from machin.config.mapping import Config, sources_of, with_sources
 from machin.config.parsing import parse
 from machin.errors import ConfigError
@@ -23,10 +23,10 @@ def assign(conf: Mapping[str, Any], assignments: Iterable[str], flag: str = "--s
         if not equals or not all(keys):
             raise ConfigError(f"{assignment}: expected name=value, such as train.steps=1000.")
         node: Any = config.data
-        for key in parents:
+        for depth, key in enumerate(parents, 1):
             slot = _slot(node, key, name)
             if (node[slot] if isinstance(node, list) else node.get(slot)) is None:
-                node[slot] = {}
+                node[slot], sources[keys[:depth]] = {}, Source(flag, None)
             node = node[slot]
         try:
             value, own = (

@@ -15,9 +15,12 @@ from machin.engine.events import State
 from machin.engine.layout import CONFIG, has_versions
 from machin.errors import CheckpointError, ConfigError
 from machin.frame import TorchFramework
+from machin.log import logger
 
 LENGTHS = ("steps", "epochs", "episodes")
 _FREE_TO_CHANGE = (*LENGTHS, "workers", "subprocess", "out", "progress", "tensorboard")
+# What a run keeps from its start, whatever a later runner is given. So do its learning rates.
+_KEPT = ("seed", "schedule_steps", "compile", "init_from", "init_version")
 
 
 class ConfigCallback(Callback):
@@ -33,7 +36,29 @@ class ConfigCallback(Callback):
         assert state.out is not None
         lengths = {name: max(state[f"max_{name}"], state[name[:-1]]) for name in LENGTHS}
         train = {name: length for name, length in lengths.items() if math.isfinite(length)}
-        save_config(self.config | {"train": train | self.config["train"]}, state.out / CONFIG)
+        config = self.config | {"train": train | self.config["train"]}
+        if state.step and (state.out / CONFIG).exists():
+            config = _continued(load_config_file(state.out / CONFIG), config, state.out)
+        save_config(config, state.out / CONFIG)
+
+
+def _continued(old: Config, new: dict[str, Any], run: Path) -> dict[str, Any]:
+    """The record of a run that a program has resumed, and may have given other settings."""
+    merged = {**old, **{name: part for name, part in new.items() if part is not None}}
+    if "frame_config" in old and "frame_config" not in new:
+        merged["frame"] = old["frame"]
+    lines = []
+    for name, part in merged.items():
+        if not (isinstance(part, dict) and isinstance(before := old.get(name), dict)):
+            lines += differences(old.get(name) or part, part, name)
+            continue
+        kept = [key for key in before if key in _KEPT or key.endswith("learning_rate")]
+        merged[name] = part = part | {key: before[key] for key in kept}
+        for key in (key for key in part if key in before and key not in _FREE_TO_CHANGE):
+            lines += differences(before[key], part[key], f"{name}.{key}")
+    if lines:
+        logger.warning("%s goes on with other settings:\n  %s", run, "\n  ".join(lines))
+    return {name: merged.get(name) for name in (*new, *old)}
 
 
 def train_section(given: Any, runner: type, defaults: Mapping[str, Any]) -> dict[str, Any]:

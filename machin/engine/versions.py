@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +12,7 @@ from machin.distributed import rank
 from machin.engine.layout import CHECKPOINTS, checkpoints_of
 from machin.engine.loop import saved_stems
 from machin.errors import CheckpointError, ConfigError
-from machin.frame import TorchFramework
+from machin.frame import TorchFramework, persistence
 from machin.log import logger
 
 Choice = Natural | Literal["best", "latest", "default"]
@@ -24,8 +24,12 @@ def load_version(
     choice: int | str | None,
     metric: str,
     mode: str,
+    without: Collection[str] = (),
 ) -> int | str:
-    """Load `best`, `latest` or a numbered version. By default the best, if any has the metric."""
+    """Load `best`, `latest` or a numbered version. By default the best, if any has the metric.
+
+    The models in `without` are left as they are.
+    """
     directory = checkpoints_of(os.fspath(run))
     saves = list_versions(directory)
     stems, sign = saved_stems(framework, saves), 1 if mode == "max" else -1
@@ -34,6 +38,8 @@ def load_version(
         raise CheckpointError(f"no version in {directory} was evaluated. Ask for latest.")
     if choice in ("best", None) and scored:
         wanted = sorted(scored, key=lambda info: sign * info.metrics[metric])[-1].version
+    elif choice in ("latest", None) and without:
+        wanted = -1
     elif choice in ("latest", None):
         # The base class's, for its record: an override may return nothing.
         wanted = TorchFramework.load(framework, directory, stems).version
@@ -43,6 +49,8 @@ def load_version(
         wanted = "default" if choice == "default" else int(str(choice))
     else:
         raise ConfigError(f"a version is a number, latest or best, not {choice}.")
+    if without:
+        return persistence.load(framework, directory, None, wanted, True, False, without).version
     framework.load(directory, stems, wanted)
     return wanted
 
@@ -72,10 +80,29 @@ def starting_point(
 
     def initialize() -> None:
         try:
-            version = load_version(framework, directory, choice, metric, mode)
+            added = _added_models(framework, directory)
+            version = load_version(framework, directory, choice, metric, mode, added)
         except CheckpointError as error:
             raise CheckpointError(f"init_from: {error}") from error
         if not rank():
             logger.info("starting from the weights of version %s in %s.", version, source)
+            if added:
+                logger.warning("that version has no %s, which starts untrained.", ", ".join(added))
 
     return initialize
+
+
+def _added_models(framework: TorchFramework, directory: str) -> list[str]:
+    """The networks that a subclass has beyond those of the algorithm that saved there."""
+    saves = list_versions(directory)
+    held, own = saves[-1].models.keys() if saves else set(), framework._model_files()
+    if not held or not held < set(own):
+        return []
+    added = [name for name in own if name not in held]
+    if "state_normalizer" in added:
+        raise CheckpointError(
+            f"{directory} was trained on raw states. Build the agent with normalize_state=False."
+        )
+    # A target that starts apart from its network would spoil it.
+    followers = [target for name, target in framework._stand_ins().items() if name in held]
+    return [] if set(followers) & set(added) else added

@@ -5,5 +5,6 @@ from machin.frame.base import TorchFramework
 from machin.frame.buffers import Batch
 from machin.frame.calling import call
 from machin.frame.off_policy import OffPolicyAlgorithm
+from machin.frame.optimizers import LearningRate
 
-__all__ = ["Algorithm", "Batch", "OffPolicyAlgorithm", "TorchFramework", "call"]
+__all__ = ["Algorithm", "Batch", "LearningRate", "OffPolicyAlgorithm", "TorchFramework", "call"]

@@ -35,6 +35,7 @@ from machin.model.normalization import RewardNormalizer, StateNormalizer
 OptimizerClass = Callable[..., Optimizer]
 Criterion = Callable[..., Tensor]
 
+_MACHINS_HOOKS = ("reward_function", "action_get_function")
 _skipped: ContextVar[Collection[Optimizer]] = ContextVar("skipped", default=())
 
 
@@ -119,6 +120,12 @@ class Algorithm(Storing, DataParallel, TorchFramework, metaclass=Finishing):
             raise ConfigError(
                 f"replay_buffer: {name} is no OffPolicyAlgorithm, so has no priorities."
             )
+        for hook in _MACHINS_HOOKS:
+            if hasattr(self, hook):
+                self._saving.warn_once(
+                    f"the library never calls {name}.{hook}, as the original Machin did. To change "
+                    "the target, override compute_target."
+                )
         self._optimizers.check_complete()
         self._schedules = scheduling.parse(self, self._schedule_specs)
         for key, schedule in self._schedules.items():
@@ -353,8 +360,14 @@ class Algorithm(Storing, DataParallel, TorchFramework, metaclass=Finishing):
         return {"action_space": conversion.to_plain(self.action_space)}
 
     def _take_notes(self, notes: Mapping[str, Any]) -> None:
+        saved = conversion.from_plain(notes.get("action_space"))
         if self.action_space is None:
-            self.action_space = conversion.from_plain(notes.get("action_space"))
+            self.action_space = saved
+        elif saved not in (None, conversion.from_plain(conversion.to_plain(self.action_space))):
+            self._saving.warn_once(
+                f"the weights were trained on actions in {saved}, and now act in "
+                f"{self.action_space}. A default network keeps to the former."
+            )
 
     def _check_saved_models(self, attributes: list[str], source: str) -> None:
         if "state_normalizer" in attributes and self.state_normalizer is None:

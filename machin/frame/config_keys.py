@@ -41,7 +41,9 @@ def split(cls: Any) -> tuple[dict[str, Argument], dict[str, Argument]]:
         *known,
         *[n for n in unnamed if n not in known][: max(0, lacking)],
     } - REFERENCES.keys()
-    models = {name: argument for name, argument in reachable.items() if name in chosen}
+    # A subclass's keyword comes after the positions that it leaves to its parent.
+    in_order = sorted(reachable.items(), key=lambda item: not item[1].positional)
+    models = {name: argument for name, argument in in_order if name in chosen}
     return models, {name: argument for name, argument in reachable.items() if name not in chosen}
 
 

@@ -136,7 +136,11 @@ class OffPolicyAlgorithm(Algorithm):
             for key in {**weights, **own}:
                 shapes = [getattr(state.get(key), "shape", None) for state in (weights, own)]
                 if shapes[0] != shapes[1]:
-                    raise ConfigError(f"a target differs from its online network in {key}.")
+                    raise ConfigError(
+                        f"a target ({type(target).__name__}) differs from its online network "
+                        f"({type(online).__name__}) in {key}. Targets have places of their own "
+                        "among the arguments, and in a config's lists: leave None there."
+                    )
             load_bare_state_dict(target, weights)
         if len(list(online.parameters())) != len(list(target.parameters())):
             raise ConfigError("a target must share weights in the same way as its online network.")

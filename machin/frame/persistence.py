@@ -1,6 +1,6 @@
 """From a framework's declarations to a saved version, and back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -137,9 +137,11 @@ def undeclared(framework: Framework) -> Iterator[str]:
     saved = [getattr(framework, name, None) for name in names]
     saved += listed(framework, "optimizers") + listed(framework, "lr_schedulers")
     covered = {id(part) for value in saved for held in _holders(value) for part in parts(held)}
-    for name, value in vars(framework).items():
+    # Each once, and by a public name if it has one.
+    for name, value in sorted(vars(framework).items(), key=lambda item: item[0].startswith("_")):
         for holder in _holders(value):
             if not covered.issuperset(map(id, parts(holder))):
+                covered.update(map(id, parts(holder)))
                 yield (
                     f'{type(framework).__name__} does not save "{name}" '
                     f"({type(holder).__name__}). List it in _is_restorable or _is_stateful, or "
@@ -254,7 +256,8 @@ def _read(
 ) -> Loaded | None:
     context(framework).writer.wait()
     models = {stem: getattr(framework, name) for name, stem in stems.items()}
-    stand_ins = {stems[name]: stems[other] for name, other in framework._stand_ins().items()}
+    pairs = framework._stand_ins().items()
+    stand_ins = {stems[name]: stems[other] for name, other in pairs if {name, other} <= set(stems)}
     loaded = read(storage, Request(models, stand_ins=stand_ins, **how), label)
     if loaded and loaded.manifest:
         attributes = [entry.attribute for entry in loaded.manifest.models.values()]
@@ -269,8 +272,11 @@ def load(
     version: int | str,
     verify: bool,
     trust_pickle: bool,
+    without: Collection[str] = (),
 ) -> Record:
+    """The models in `without` are left as they are."""
     storage, stems = open_storage(model_dir), _stems(framework, network_map)
+    stems = {name: stem for name, stem in stems.items() if name not in without}
     label = parse_version(version)
     loaded = _read(framework, storage, stems, label, verify=verify, trust_pickle=trust_pickle)
     if loaded is None:
@@ -292,6 +298,8 @@ def resume(
     own = {"rank": rank(), "ranks": world_size()}
     loaded = _read(framework, storage, stems, parse_version(version), training=True, **own)
     if loaded is None:
+        if "checkpoints" in storage.list(""):  # a run's directory, in place of its models'
+            logger.warning("nothing is resumed: %s", nothing_saved(storage))
         return None
     source, training = f"version {loaded.record.version} in {storage}", loaded.training
     names = state_names(framework)

@@ -27,6 +27,11 @@ def observation_parts(space: Space[Any]) -> dict[str, Space[Any]]:
     return parts
 
 
+def _by_name(space: Space[Any]) -> dict[str, Space[Any]]:
+    """Sorted, so that saved weights do not depend on the order in which a Dict lists its keys."""
+    return dict(sorted(observation_parts(space).items(), key=lambda item: str(item[0])))
+
+
 def _entries(keys: Collection[str], state: Tensor | None, others: dict[str, Tensor]) -> Any:
     """A network's inputs by key. A lone input serves whatever its name."""
     given = others if state is None else {"state": state, **others}
@@ -46,7 +51,7 @@ class Features:
             observation = spaces.Box(-np.inf, np.inf, (observation,))
         self.size = spaces.flatdim(observation)
         self._categories: dict[str, tuple[tuple[int, int], ...]] = {}  # (start, count) per column
-        for key, part in observation_parts(observation).items():
+        for key, part in _by_name(observation).items():
             self._categories[key] = ()
             if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
                 counts = part.n if isinstance(part, spaces.Discrete) else part.nvec
@@ -88,7 +93,7 @@ class _ImageFeatures(nn.Module):
 
 
 def features_for(observation: int | Space[Any], cnn: bool) -> Features | _ImageFeatures:
-    parts = {} if isinstance(observation, int) else observation_parts(observation)
+    parts = {} if isinstance(observation, int) else _by_name(observation)
     if cnn and any(map(is_image, parts.values())):
         return _ImageFeatures(parts)
     return Features(observation)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import gymnasium
 import numpy as np
 
 from machin import rng
+from machin.arguments import arguments_of
 from machin.config.environments import Env, factory
-from machin.env.adapters import innermost
+from machin.env.adapters import innermost, is_env_class
 from machin.errors import ConfigError, install_advice
 from machin.log import logger
 from machin.rl.video import Video, open_video
@@ -32,13 +34,18 @@ def filmed(env: Env, source: Any, path: Path, stack: ExitStack) -> Env:
             raise ConfigError(
                 f'video: {env.unwrapped} cannot render. Its metadata["render_modes"] lacks {_MODE}.'
             )
-        if not isinstance(source, str | Mapping):
-            raise ConfigError(f'video: make the environment with render_mode="{_MODE}".')
-        named: dict[str, Any] = {"id": source} if isinstance(source, str) else dict(source)
-        named["kwargs"] = {**(named.get("kwargs") or {}), "render_mode": _MODE}
         with rng.fenced(), _headless():
-            env = stack.enter_context(factory(named)())
+            env = stack.enter_context(factory(_rendering(source))())
     return _Camera(env, stack.enter_context(open_video(path, _frame_rate(env))))
+
+
+def _rendering(source: Any) -> Any:
+    if is_env_class(source) and "render_mode" in arguments_of(source):
+        return partial(source, render_mode=_MODE)
+    if not isinstance(source, str | Mapping):
+        raise ConfigError(f'video: make the environment with render_mode="{_MODE}".')
+    named: dict[str, Any] = {"id": source} if isinstance(source, str) else dict(source)
+    return named | {"kwargs": {**(named.get("kwargs") or {}), "render_mode": _MODE}}
 
 
 def _frame_rate(env: Env) -> float:

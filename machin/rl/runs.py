@@ -1,13 +1,14 @@
 """A run described by a config: recipes, defaults, and the agent and runner that it names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from machin import rng
 from machin.arguments import arguments_of, refuse_unknown
 from machin.config import Config, load_config_file, merge_config
+from machin.config.assignments import assign
 from machin.config.conforming import COUNTS, conform_table
 from machin.config.environments import conform_env
 from machin.config.files import writable
@@ -15,7 +16,7 @@ from machin.config.references import as_name, classes_in, resolve
 from machin.config.sources import located_in
 from machin.engine.run_config import LENGTHS, read_config, require_same, train_section
 from machin.errors import ConfigError, located, suggest
-from machin.frame import Algorithm, algorithms, original
+from machin.frame import Algorithm, algorithms, config_keys, original
 from machin.frame.config_values import conformed
 from machin.rl import plugins
 from machin.rl.runner import EnvRunner
@@ -73,10 +74,20 @@ def recipe_for(config: Mapping[str, Any]) -> Config:
         if cls in shipped().values():
             general = _RECIPES / f"{cls.__name__.lower()}.yaml"
             recipe = load_config_file(recipes(cls.__name__).get(str(env_id(config)), general))
-            known = algorithm_of(config).generate_config({})["frame_config"]
-            recipe["frame_config"] = {k: v for k, v in recipe["frame_config"].items() if k in known}
+            recipe["frame_config"] = _inherited(recipe["frame_config"], cls, algorithm_of(config))
             return recipe
     return Config()
+
+
+def _inherited(settings: dict[str, Any], parent: Any, cls: Any) -> dict[str, Any]:
+    """The settings that a subclass takes. Its models may have other places than the parent's."""
+    known = cls.generate_config({})["frame_config"]
+    settings = {key: value for key, value in settings.items() if key in known}
+    theirs, own = (list(config_keys.split(owner)[0]) for owner in (parent, cls))
+    for key in settings.keys() & config_keys.MODEL_KEYS if own != theirs else ():
+        by_name = dict(zip(theirs, settings[key], strict=False))
+        settings[key] = [by_name.get(n, blank) for n, blank in zip(own, known[key], strict=True)]
+    return settings
 
 
 def complete(config: Mapping[str, Any]) -> Config:
@@ -120,21 +131,35 @@ def build_runner(config: Config, device: str = "cpu") -> EnvRunner:
     return runner
 
 
-def read_run(run: Path, override: Path | None = None) -> Config:
-    """The config of a finished or running run, with an optional file over it."""
+def with_assignments(config: Mapping[str, Any], assignments: Sequence[str]) -> Config:
+    """As `assign`. An environment's id becomes a mapping, so that it can be given `kwargs`."""
+    changed = assign(config, ())
+    for assignment in assignments:
+        if isinstance(changed.get("env"), str) and assignment.startswith("env."):
+            changed["env"] = {"id": changed["env"]}
+        changed = assign(changed, [assignment])
+    return changed
+
+
+def read_run(run: Path, override: Path | None = None, assignments: Sequence[str] = ()) -> Config:
+    """The config of a finished or running run, with an optional file and `--set` over it."""
     config = read_config(run, required=override is None)
     if "data" in config:
         raise ConfigError(f"{run} is a supervised run, and this needs one on an environment.")
     if override is not None:
         config = merge_config(config, read_file(override))
-        with located_in(override, config):
-            return complete(config)
-    if "frame_config" not in config or config.get("env") is None:
+    config = with_assignments(config, assignments)
+    if override is None and ("frame_config" not in config or config.get("env") is None):
         raise ConfigError(
             f"the agent or the environment of {run} was built in Python. Describe them in a file "
-            "(frame, frame_config and env), and pass that with --config."
+            "(frame, frame_config and env) and pass that with --config, or use --set."
         )
     # An object that was passed in the config is only described there, and playing needs none.
-    settings = config["frame_config"].items()
-    config["frame_config"] = {k: v for k, v in settings if not re.fullmatch(r"<\w+>", str(v))}
-    return config
+    settings = config.get("frame_config")
+    for key in list(settings) if isinstance(settings, dict) else ():
+        if re.fullmatch(r"<\w+>", str(config["frame_config"][key])):
+            del config["frame_config"][key]
+    if override is None and not assignments:
+        return config
+    with located_in(override, config):
+        return complete(config)

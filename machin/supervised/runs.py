@@ -14,6 +14,7 @@ from machin.engine.versions import load_version
 from machin.errors import ConfigError
 from machin.supervised import data
 from machin.supervised.learner import Learner
+from machin.supervised.run_values import conformed
 from machin.supervised.runner import Runner
 
 _SECTIONS = ("frame", "frame_config", "data", "train")
@@ -27,7 +28,7 @@ def complete(config: Mapping[str, Any]) -> Config:
     """`config` with every default filled in and every value of `train` checked."""
     refuse_unknown("", config, _SECTIONS, "key")
     cls = learner_of(config)
-    filled = cls.generate_config(Config(config))
+    filled = cls.generate_config(conformed(cls, config))
     filled["frame"] = "Learner" if cls is Learner else writable(cls)
     filled["data"] = validate("data", filled.get("data"), dict[str, Any])
     filled["train"] = train_section(

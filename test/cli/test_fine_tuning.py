@@ -1,12 +1,14 @@
 import shutil
 
+import gymnasium
 import pytest
 import torch
 import yaml
+from gymnasium.spaces import Box
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from machin import CheckpointError, ConfigError, EnvRunner
-from test.helpers import fill, make, metrics_of, same_weights
+from machin import PPO, CheckpointError, ConfigError, EnvRunner
+from test.helpers import fill, make, metrics_of, same_weights, warnings_in
 
 SOURCE = [
     *["train", "--algo", "ppo", "--env", "CartPole-v1", "--steps", "512", "--out", "source"],
@@ -76,3 +78,62 @@ def test_tensorboard_holds_the_metrics_across_a_resume(machin, tmp_path):
     rows = metrics_of(tmp_path / "source")[1:]
     assert [event.step for event in logged] == [512, 768]
     assert [event.value for event in logged] == pytest.approx([row["return"] for row in rows])
+
+
+def test_another_algorithm_keeps_the_environment_and_another_environment_drops_its_kwargs(
+    machin, tmp_path
+):
+    short = ["--set", "env.kwargs.max_episode_steps=2", "--steps", "4"]
+    machin("train", "--algo", "dqn", "--env", "CartPole-v1", *short, "--out", "source")
+    tune = ["train", "--init-from", "source/checkpoints", "--steps", "4"]
+    machin(
+        *tune,
+        "--algo",
+        "dqnper",
+        "--set",
+        "frame_config.model_kwargs.0.hidden=[256, 256]",
+        "--out",
+        "a",
+    )
+    machin(*tune, "--env", "CartPole-v1", "--out", "b")
+    envs = [yaml.safe_load((tmp_path / run / "config.yaml").read_text())["env"] for run in "ab"]
+    assert envs == [{"id": "CartPole-v1", "kwargs": {"max_episode_steps": 2}}, "CartPole-v1"]
+    assert "mean return 2.0" in machin("eval", "a")
+    assert "mean return 3.0" in machin("eval", "b", "--set", "env.kwargs.max_episode_steps=3")
+    assert "--set, schedules" in machin(*tune, "--set", "schedules.epsilon.end=0", status=2)
+
+
+def test_other_action_bounds_are_not_taken_silently(tmp_path, caplog):
+    def agent(limit):
+        made = make("sac")
+        made.set_spaces(Box(-1, 1, (4,)), Box(-limit, limit, (1,)))
+        return made
+
+    agent(1).save(tmp_path)
+    agent(1).load(tmp_path)
+    assert warnings_in(caplog) == []
+    agent(2).load(tmp_path)
+    assert "trained on actions in Box(-1.0, 1.0" in warnings_in(caplog)[0]
+
+
+def test_run_continued_from_python_keeps_a_true_record_and_names_what_changed(
+    machin, tmp_path, caplog
+):
+    machin(*SOURCE)
+    file = tmp_path / "source/config.yaml"
+    before = yaml.safe_load(file.read_text())
+    settings = before["frame_config"] | {"discount": 0.5, "actor_learning_rate": 0.25}
+    agent = PPO.init_from_config(before | {"frame_config": settings})
+    assert agent.resume("source") is None
+    assert "Did you mean source/checkpoints?" in warnings_in(caplog)[0]
+    options = {"out": "source", "num_envs": 8, "update_every": 64, "init_from": "elsewhere"}
+    EnvRunner(agent, lambda: gymnasium.make("CartPole-v1"), **options).fit(520)
+    after = yaml.safe_load(file.read_text())
+    assert (after["env"], after["train"]["seed"], after["train"]["init_from"]) == (
+        "CartPole-v1",
+        0,
+        None,
+    )
+    assert after["frame_config"] == before["frame_config"] | {"discount": 0.5}
+    assert "discount: 0.98 -> 0.5" in warnings_in(caplog)[-1]
+    assert "update_every: 256 -> 64" in warnings_in(caplog)[-1]

@@ -184,7 +184,8 @@ def test_subprocesses_are_separate_outlive_an_interrupt_and_end_with_the_runner(
 
 def test_recording_holds_whole_episodes_as_the_environment_took_them(tmp_path):
     env = env_for("PPO", actions="box", steps=3)
-    agent = PPO.init_from_config({"env": env})  # its actions are near 0, and the bounds from 2
+    agent = PPO.init_from_config({"env": env})
+    agent.actor.layers[-1].bias.data.fill_(-9)  # far below the bounds, which begin at 2
     returns = evaluate(agent, env, 4, record=tmp_path / "new" / "expert")
     with np.load(tmp_path / "new" / "expert") as file:
         assert file["state/state"][:, 1].tolist() == [0, 1, 0] * 4

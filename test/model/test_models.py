@@ -102,3 +102,11 @@ def test_gaussian_actor_works_in_units_of_its_bounds_where_it_has_any():
     torch.testing.assert_close(unscaled.mean(0), torch.zeros(3), atol=0.1, rtol=0)
     torch.testing.assert_close(unscaled.std(0), torch.ones(3), atol=0.1, rtol=0)
     torch.testing.assert_close(log_prob[:, 0], dist.Normal(0, 1).log_prob(unscaled).sum(1))
+
+
+def test_weights_do_not_depend_on_the_order_of_a_dicts_keys():
+    parts = [("b", spaces.Box(-1, 1, (2,))), ("a", spaces.Box(-1, 1, (2,)))]
+    first, second = (QNetwork(spaces.Dict(order), 2) for order in (parts, parts[::-1]))
+    second.load_state_dict(first.state_dict())
+    state = {"a": torch.randn(3, 2), "b": torch.randn(3, 2)}
+    assert torch.equal(first(**state), second(**state))
