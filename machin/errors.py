@@ -4,6 +4,18 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+# What papers and other libraries call some keywords.
+_USUAL_NAMES = {
+    "gamma": "discount",
+    "tau": "update_rate",
+    "lr": "learning_rate",
+    "max_grad_norm": "gradient_max",
+    "buffer_size": "replay_size",
+    "clip_range": "surrogate_loss_clip",
+    "ent_coef": "entropy_bonus",
+    "vf_coef": "value_weight",
+}
+
 
 class CheckpointError(RuntimeError):
     """A save could not be written, found or restored."""
@@ -49,6 +61,7 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | No
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or lists them if there are few."""
     known = list(known)
-    if match := nearest(name, known):
+    ours = _USUAL_NAMES.get(str(name))
+    if match := ours if ours in known else nearest(name, known):
         return f" Did you mean {match}?"
     return f" Known: {', '.join(known)}." if 0 < len(known) <= 24 else ""

@@ -104,3 +104,8 @@ def test_model_that_nothing_saves_is_reported_once_by_its_own_name():
         check_framework(lambda: Forgetful(mlp(4, 2)), env="CartPole-v1")
     assert str(error.value).count("does not save") == 2
     assert '"_' not in str(error.value)
+
+
+def test_another_librarys_keyword_is_answered_with_ours():
+    with pytest.raises(machin.ConfigError, match="gamma: unknown keyword. Did you mean discount?"):
+        DQN(mlp(4, 2), gamma=0.9)
