@@ -1,5 +1,6 @@
 """The command line. Each command imports torch for itself, so that `--help` is quick."""
 
+import io
 import os
 import sys
 
@@ -35,6 +36,11 @@ app.command("template")(pipelines.template)
 def main() -> None:
     """Exits with 2 after a user's mistake, and with 1 after damage or a run that diverged."""
     sys.path.append(os.getcwd())  # so that a config can name the user's own modules
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file gets UTF-8, as a config must be
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="backslashreplace")
+        else:
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(prog_name="machin")
     except (ConfigError, CheckpointError, TrainingError) as error:

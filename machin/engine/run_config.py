@@ -38,7 +38,10 @@ class ConfigCallback(Callback):
         train = {name: length for name, length in lengths.items() if math.isfinite(length)}
         config = self.config | {"train": train | self.config["train"]}
         if state.step and (state.out / CONFIG).exists():
-            config = _continued(load_config_file(state.out / CONFIG), config, state.out)
+            try:
+                config = _continued(load_config_file(state.out / CONFIG), config, state.out)
+            except ConfigError as error:  # which must not cost the run
+                logger.warning("%s It is written anew.", error)
         save_config(config, state.out / CONFIG)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from machin import PPO, EnvRunner
 from machin.rl import runs
 from test.envs import Delayed
-from test.helpers import make, metrics_of, mlp, python
+from test.helpers import CHILD_ENV, make, metrics_of, mlp, python
 
 QUICK = ["--set", "train.eval_every=200", "--set", "train.eval_episodes=2"]
 TRAIN = ["train", "--algo", "ppo", "--env", "CartPole-v1", "--set", "frame_config.epochs=1", *QUICK]
@@ -141,3 +141,9 @@ def test_run_on_an_importable_class_needs_no_config_and_a_scripts_class_says_so(
 def test_count_on_the_command_line_is_read_as_in_a_file(machin):
     assert "Trained for 16 steps" in machin(*TRAIN, "--steps", "1_6", "--checkpoint-every", "8e0")
     assert "Write 1.000 or 1000" in machin(*TRAIN, "--steps", "1,000", status=2)
+
+
+def test_printed_config_is_utf_8_whatever_the_locale(tmp_path, monkeypatch):
+    (tmp_path / "run.yaml").write_text("frame: DQN\ntrain: {out: läufe}", encoding="utf-8")
+    monkeypatch.setitem(CHILD_ENV, "PYTHONIOENCODING", "ascii")
+    assert "out: läufe" in python("-m", "machin", "config", "run.yaml", cwd=tmp_path).stdout

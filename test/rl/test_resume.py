@@ -141,3 +141,12 @@ def test_run_saved_in_format_1_opens_whole_and_continues(tmp_path):
         states = agent.replay_buffer.sample_batch(1).state["state"]
         assert states.shape == (1, 6)
         assert runner.fit(5100).step == 5100
+
+
+def test_damaged_record_does_not_keep_a_program_from_resuming(tmp_path, caplog):
+    EnvRunner(make("dqn"), "CartPole-v1", out=tmp_path, progress=False).fit(5)
+    (tmp_path / "config.yaml").write_text("train: [")
+    assert EnvRunner(agent := make("dqn"), "CartPole-v1", out=tmp_path).fit(7).step == 7
+    assert agent.replay_buffer.size() == 7
+    assert "written anew" in warnings_in(caplog)[0]
+    assert runs.read_config(tmp_path)["env"] == "CartPole-v1"
