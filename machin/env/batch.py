@@ -33,6 +33,7 @@ class Step(NamedTuple):
     truncated: list[bool]
     real: list[int] | None = None  # the rows that are transitions, unless all are
     fields: dict[str, Tensor] | None = None  # more to store: each agent's part of the outcome
+    arrays: list[np.ndarray] | None = None  # the memory of the state before, then of `next_state`
 
 
 def outcomes(teams: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Tensor]:
@@ -71,7 +72,8 @@ class EnvList(Environments):
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
 
     def _observe(self) -> dict[str, Tensor]:
-        return spaces.from_list([env._observation for env in self.envs])
+        state, self._arrays = spaces.with_arrays([env._observation for env in self.envs])
+        return state
 
     def reset(self, seeds: list[int]) -> None:
         for env, seed in zip(self.envs, seeds, strict=True):
@@ -85,14 +87,16 @@ class EnvList(Environments):
             reward.append(float(result[1]))
             terminal.append(bool(result[2]))
             truncated.append(bool(result[3]))
+        before = self._arrays
         self.state = next_state = self._observe()
+        arrays = before + self._arrays
         if any(terminal) or any(truncated):
             for i, env in enumerate(self.envs):
                 if terminal[i] or truncated[i]:
                     env.reset()
             self.state = self._observe()
         fields = outcomes([team.outcome for team in self._teams]) if self._teams else None
-        return Step(next_state, reward, terminal, truncated, None, fields)
+        return Step(next_state, reward, terminal, truncated, None, fields, arrays)
 
     def state_dict(self) -> dict[str, Any]:
         return {"envs": [env.state_dict() for env in self.envs]}

@@ -15,24 +15,30 @@ from machin.errors import ConfigError
 _FLOAT32 = np.dtype(np.float32)
 
 
-def _column(values: Any) -> Tensor:
+def _column(values: Any) -> np.ndarray:
     """Always a copy, because an environment may reuse its array. Floats become float32."""
     array = np.array(values)
     if array.dtype is not _FLOAT32 and array.dtype.kind == "f":
         array = array.astype(np.float32)
-    return torch.from_numpy(array[:, None] if array.ndim == 1 else array)
+    return array[:, None] if array.ndim == 1 else array
 
 
 def from_batched(observations: Any) -> dict[str, Tensor]:
     """A state from a vector environment's observations."""
-    return {key: _column(values) for key, values in teams.by_key(observations).items()}
+    return {key: torch.from_numpy(_column(v)) for key, v in teams.by_key(observations).items()}
 
 
 def from_list(observations: Sequence[Any]) -> dict[str, Tensor]:
     """A state from one observation per environment."""
-    if isinstance(first := observations[0], (dict, Mapping)):
-        return {key: _column([observation[key] for observation in observations]) for key in first}
-    return {"state": _column(observations)}
+    return with_arrays(observations)[0]
+
+
+def with_arrays(observations: Sequence[Any]) -> tuple[dict[str, Tensor], list[np.ndarray]]:
+    """As `from_list`, and the memory of each entry, which is slow to get back from a tensor."""
+    if type(first := observations[0]) is np.ndarray or not isinstance(first, Mapping):
+        return {"state": torch.from_numpy(array := _column(observations))}, [array]
+    arrays = [_column([observation[key] for observation in observations]) for key in first]
+    return dict(zip(first, map(torch.from_numpy, arrays), strict=True)), arrays
 
 
 def to_actions(action: Tensor, space: Space[Any] | None, rows: int) -> Any:

@@ -206,7 +206,8 @@ class Collection:
         names = (*outputs, *observed, *step.next_state)
         scalars = step.reward, step.terminal, step.truncated
         if step.real is None and names == self._names:
-            arrays = list(map(Tensor.numpy, tensors))
+            known = step.arrays or []
+            arrays = [*map(Tensor.numpy, outputs.values() if known else tensors), *known]
             same = list(map(_form_of, arrays)) == self._form
             if same and agent.replay_buffer._store_like_the_last(self._keys, arrays, scalars):
                 return
