@@ -137,9 +137,10 @@ class OffPolicyAlgorithm(Algorithm):
                 shapes = [getattr(state.get(key), "shape", None) for state in (weights, own)]
                 if shapes[0] != shapes[1]:
                     raise ConfigError(
-                        f"a target ({type(target).__name__}) differs from its online network "
-                        f"({type(online).__name__}) in {key}. Targets have places of their own "
-                        "among the arguments, and in a config's lists: leave None there."
+                        f"a target differs from its online network in {key}: it is a "
+                        f"{type(target).__name__}, for a {type(online).__name__}. Targets have "
+                        "places of their own among the arguments, and in a config's lists. Leave "
+                        "None there."
                     )
             load_bare_state_dict(target, weights)
         if len(list(online.parameters())) != len(list(target.parameters())):
