@@ -93,7 +93,7 @@ def evaluate(
 
 
 def _validate(stored: Any, run: Path, version: str | None, device: str, as_json: bool) -> None:
-    from machin.engine.loop import numbers
+    from machin.engine.events import numbers
 
     with redirect_stdout(sys.stderr):
         found = numbers(runs_of(stored).evaluate_version(stored, run, version, device))

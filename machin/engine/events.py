@@ -1,7 +1,7 @@
 """The events of a run, and the state that their handlers share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -125,3 +125,14 @@ def is_measured(state: State) -> bool:
     """At a save point, whether `state.metrics` describes the weights as they are."""
     every = state.validate_steps
     return not state.batch or (every is not None and not state.step % every)
+
+
+def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are one number each, as Python numbers."""
+    found = {}
+    for name, value in metrics.items():
+        if hasattr(value, "item") and all(size == 1 for size in value.shape):
+            value = value.item()
+        if isinstance(value, int | float):
+            found[name] = value
+    return found

@@ -1,64 +1,30 @@
-"""The training loop, and the saving and resuming of a whole run."""
+"""The training loop."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
-
-import torch
+from typing import Any
 
 from machin import rng
-from machin.checkpoint import VersionInfo, list_versions
 from machin.checkpoint.tree import has_state
 from machin.checkpoint.whole import refuse_older_sharded_model
 from machin.distributed import rank, world_size
-from machin.distributed.collectives import broadcast, exchange
-from machin.distributed.shards import local
+from machin.distributed.collectives import broadcast
 from machin.engine import ranks, signals
 from machin.engine.determinism import deterministic_kernels
-from machin.engine.directory import holding, note_saved, take_over
+from machin.engine.directory import holding, take_over
 from machin.engine.dispatcher import Callback, EventDispatcher, plan_handlers, serving
-from machin.engine.events import Events, State, is_measured
-from machin.engine.layout import has_versions, versions_in
+from machin.engine.events import Events, State, is_measured, numbers
 from machin.engine.mirror import mirror_of
-from machin.errors import BoundaryError, CheckpointError, ConfigError, TrainingError
+from machin.engine.resuming import LIMITS, resume_run, save_run, warn_of_going_back
+from machin.engine.workload import Workload
+from machin.errors import BoundaryError, ConfigError, TrainingError
 from machin.frame import TorchFramework
-from machin.frame.persistence import Origin
 from machin.internals import internals
 from machin.log import logger
-
-_COUNTERS = ("step", "previous_step", "epoch", "episode", "batch", "metrics", "stopping")
-_LIMITS = ("max_steps", "max_epochs", "max_episodes")
-
-
-class Workload(Protocol):
-    """What a runner gives the loop."""
-
-    whole_epochs: bool
-    """If true, an epoch that the end of a run cuts short is not counted, and goes on later."""
-    sync_every: int
-    """The most batches after which several ranks agree on whether to stop."""
-
-    def settings(self) -> Mapping[str, Any]:
-        """What must be the same on every rank."""
-
-    def begin(self, max_steps: Any, saved: Mapping[str, Any] | None) -> None:
-        """Start afresh or, given what `state_dict` returned, continue from there."""
-
-    def next_batch(self, state: State) -> bool:
-        """Fetch what the next step needs. False if the epoch turns out to be over."""
-
-    def train_batch(self, state: State) -> bool:
-        """Take one step and advance `state.step`. Returns whether that ends the epoch."""
-
-    def end_epoch(self, state: State) -> None:
-        """Put the epoch's results into `state.metrics`."""
-
-    def state_dict(self) -> dict[str, Any]: ...
 
 
 class Engine:
@@ -123,7 +89,7 @@ class Engine:
         max_epochs: float = math.inf,
         max_episodes: float = math.inf,
     ) -> None:
-        limits = dict(zip(_LIMITS, (max_steps, max_epochs, max_episodes), strict=True))
+        limits = dict(zip(LIMITS, (max_steps, max_epochs, max_episodes), strict=True))
         state = self.state
         chosen = serving(self._callbacks)
         defaults = [d for d in self._defaults if not any(isinstance(c, type(d)) for c in chosen)]
@@ -156,9 +122,9 @@ class Engine:
             if not self._begun:
                 # A workload reports the settings that its run keeps, in a runner's own terms.
                 with saving.passing(hyperparameters="saved"):
-                    self._resume(max_steps)
+                    self._begin(max_steps)
             if origin is not None and out is not None:
-                _warn_of_going_back(origin, out, state.step, goes_on)
+                warn_of_going_back(origin, out, state.step, goes_on)
             if out is not None:
                 take_over(out, self._begun, state.undo)
             self._begun = True
@@ -259,131 +225,26 @@ class Engine:
 
     def save(self, blocking: bool = True) -> None:
         """Save the framework with the engine's own state, as the version `state.step`."""
-        state, framework = self.state, self.framework
-        if state.out is None:
-            raise ConfigError("a run is saved in its directory, so the runner needs `out`.")
-        own, workload = internals(framework), self.workload.state_dict()
-        exchange()  # from here, no rank changes weights that they share
-        spoilt = [name for name in own.models if not _is_finite(getattr(framework, name))]
-        for name in chain(*exchange(spoilt)):  # a rank may see it only in its own shards
-            raise TrainingError(f'the weights of "{name}" are no longer finite.')
-        extra = {
-            "counters": {name: state[name] for name in _COUNTERS + _LIMITS},
-            "workload": workload,
-            "callbacks": {name: callback.state_dict() for name, callback in self._stateful.items()},
-            "threads": torch.get_num_threads(),
-            "ranks": state.world_size,
-        }
-        # Metrics describe a version only if it is the one that they were measured on.
-        metrics = numbers(state.metrics) if is_measured(state) else {}
-        directory = versions_in(state.out)
-        if not state.rank and (mirror := mirror_of(state.out)):
-            mirror.send()  # a version must not outlive the rows that it counts
-        state.undo.forget()
-        options = {"extra": {"engine": extra}, "metrics": metrics, "blocking": blocking}
-        options |= {"share_frozen": self._share_frozen, "monitor": self._monitored()}
-        with rng.fenced(), own.saving.passing(**options):
-            framework.save(str(directory), None, state.step)
-            if not own.saving.reached:  # an override that writes only files of its own
-                stems = {name: f"engine.{name}" for name in own.models}
-                TorchFramework.save(framework, directory, stems, state.step)
-        if state.saved_step is None and not state.rank:
-            note_saved(state.out)
-        state.saved_step = state.step
+        options: dict[str, Any] = {"blocking": blocking, "share_frozen": self._share_frozen}
+        options["monitor"] = self._monitored()
+        save_run(self.framework, self.state, self.workload, self._stateful, **options)
 
     def _monitored(self) -> tuple[str, str] | None:
         """The runner's choice, or else that of a callback that keeps the best versions."""
         keepers: list[Any] = [c for c in self._stateful.values() if hasattr(c, "keep_best")]
         return self._monitor or next(((c.metric, c.mode) for c in keepers if c.metric), None)
 
-    def _resume(self, max_steps: float) -> None:
-        state, framework, record = self.state, self.framework, None
-        if state.out is not None:
-            directory = versions_in(state.out)
-            saves = list_versions(directory) if has_versions(state.out) else []
-            stems = saved_stems(framework, saves)
-            record = framework.resume(directory, stems)
-            # A rank whose own part is damaged has gone back further than the others.
-            while len(set(found := exchange(record and record.version))) > 1:
-                record = framework.resume(directory, stems, min(found))
-        if record is None:
-            if self._initialize is not None:
-                with rng.fenced():
-                    self._initialize()
-            self.workload.begin(max_steps, None)
+    def _begin(self, max_steps: float) -> None:
+        if resume_run(self.framework, self.state, self.workload, self._stateful, max_steps):
             return
-        if not isinstance(record.extra, Mapping) or "engine" not in record.extra:
-            raise CheckpointError(
-                f"version {record.version} in {directory} was not saved by a runner, so the run "
-                "cannot continue from it. Use another `out`, and load that version first."
-            )
-        saved = record.extra["engine"]
-        if (before := saved.get("ranks", 1)) != state.world_size and not state.rank:
-            logger.warning(
-                "the run was saved by %d rank(s) and goes on with %d, so the resume is not exact.",
-                before,
-                state.world_size,
-            )
-        with rng.fenced():
-            if type(framework).load is not TorchFramework.load:
-                # It may read files of its own. What is declared is then restored again, exactly.
-                framework.load(str(directory), None, record.version)
-                framework.resume(directory, stems, record.version)
-            state.update(saved["counters"], saved_step=record.version)
-            self.workload.begin(max_steps, {**saved["workload"], "ranks": before})
-            for name, callback in self._stateful.items():
-                if name in saved["callbacks"]:
-                    callback.load_state_dict(saved["callbacks"][name])
-        if before != state.world_size:
-            rng.reseed_for_rank(state.rank)  # all have the generators of rank 0
-        if not state.rank:
-            logger.info("resumed %s at step %s.", state.out, f"{state.step:,}")
-        if saved["threads"] != torch.get_num_threads():
-            logger.warning(
-                "the run used %d threads, so the resume may not be exact.", saved["threads"]
-            )
-
-
-def _warn_of_going_back(origin: Origin, out: Path, step: int, goes_on: bool) -> None:
-    """Say what becomes of one of the run's own versions that the user has restored before `fit`.
-
-    With `goes_on`, this runner has trained before, and has not just resumed the run at `step`.
-    """
-    is_own = Path(origin.directory).resolve() == Path(versions_in(out)).resolve()
-    if not is_own or origin.version == step or (goes_on and not origin.with_training_state):
-        return
-    outcome = (
-        f"the run's steps, epochs and data go on from step {step:,}"
-        if goes_on
-        else f"the runner has replaced it with the run's last version, {step}"
-    )
-    logger.warning(
-        "version %s of this run was restored before fit, but %s. A run never goes back. To train "
-        "on from that version, use a new runner with another `out`.",
-        origin.version,
-        outcome,
-    )
+        if self._initialize is not None:
+            with rng.fenced():
+                self._initialize()
+        self.workload.begin(max_steps, None)
 
 
 def _spent(state: State) -> bool:
     return state.step >= state.max_steps or state.episode >= state.max_episodes
-
-
-def saved_stems(framework: TorchFramework, saves: list[VersionInfo]) -> dict[str, str] | None:
-    """The `network_map` of the latest save, which an override of `save` may have chosen."""
-    stems = saves[-1].models if saves else {}
-    return stems if stems.keys() == set(internals(framework).models) else None
-
-
-def numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that are one number each, as Python numbers."""
-    found = {}
-    for name, value in metrics.items():
-        if hasattr(value, "item") and all(size == 1 for size in value.shape):
-            value = value.item()
-        if isinstance(value, int | float):
-            found[name] = value
-    return found
 
 
 def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
@@ -394,14 +255,6 @@ def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
         found[f"{name}.{seen[name]}"] = callback
         seen[name] += 1
     return found
-
-
-def _is_finite(model: Any) -> bool:
-    """A finite loss can still have a gradient that is not, and that must not become a version."""
-    return not isinstance(model, torch.nn.Module) or (
-        all(local(parameter).isfinite().all() for parameter in model.parameters())
-        and not any(local(buffer).isnan().any() for buffer in model.buffers())
-    )
 
 
 @contextmanager

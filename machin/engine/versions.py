@@ -15,7 +15,7 @@ from machin.checkpoint.naming import monitored, ranked
 from machin.checkpoint.storage import open_storage, reporting
 from machin.distributed import rank
 from machin.engine.layout import checkpoints_of, versions_in
-from machin.engine.loop import saved_stems
+from machin.engine.resuming import saved_stems
 from machin.errors import CheckpointError, ConfigError, near_matches
 from machin.frame import TorchFramework, Trainable, loading
 from machin.internals import internals

@@ -6,8 +6,7 @@ from typing import Any
 
 from machin.engine import Callback, ProgressCallback, State
 from machin.engine.callbacks.progress import position, rounded, share_done
-from machin.engine.events import is_measured
-from machin.engine.loop import numbers
+from machin.engine.events import is_measured, numbers
 from machin.engine.rows import read_metrics
 from machin.errors import ConfigError
 from machin.experiments.command import Command, located_in, runs_of

@@ -17,7 +17,7 @@ from machin.checkpoint import prune
 from machin.config.references import as_name
 from machin.engine import Events, State
 from machin.engine.determinism import deterministic_kernels
-from machin.engine.loop import numbers
+from machin.engine.events import numbers
 from machin.errors import ConfigError, located, suggest
 from machin.frame.calling import describe
 from machin.frame.devices import parse_device

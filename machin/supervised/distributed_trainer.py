@@ -13,7 +13,7 @@ from machin.distributed.group import launched
 from machin.distributed.launching import run_workers
 from machin.engine import Callback, State
 from machin.engine.dispatcher import claims_callbacks
-from machin.engine.loop import numbers
+from machin.engine.events import numbers
 from machin.errors import ConfigError
 from machin.supervised.ezflow_forms import check_rank
 from machin.supervised.replicas import wrap

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from machin.distributed import rank
 from machin.engine import Callback, State
-from machin.engine.loop import numbers
+from machin.engine.events import numbers
 from machin.errors import ConfigError, nearest, suggest
 from machin.frame.update.optimizers import bare_scheduler
 from machin.log import logger

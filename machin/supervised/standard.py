@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from machin.arguments import Count, Positive, Seed, checked
 from machin.engine import Callback, Events, State
 from machin.engine.dispatcher import claims_callbacks
-from machin.engine.loop import numbers
+from machin.engine.events import numbers
 from machin.errors import ConfigError
 from machin.frame import nested
 from machin.frame.update.optimizers import Interval, WrappedScheduler

@@ -16,7 +16,7 @@ from machin.config import load_config_file, save_config
 from machin.config.files import writable
 from machin.config.mapping import differences, plain
 from machin.engine import EventDispatcher
-from machin.engine.loop import saved_stems
+from machin.engine.resuming import saved_stems
 from machin.errors import CheckpointError, ConfigError
 from machin.frame import Algorithm, TorchFramework, Trainable, persistence
 from machin.frame.persistence import Place

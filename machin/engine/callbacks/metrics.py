@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from machin.engine.dispatcher import Callback
-from machin.engine.events import State
+from machin.engine.events import State, numbers
 from machin.engine.layout import METRICS
-from machin.engine.loop import numbers
 from machin.engine.rows import parse_row, read_lines
 from machin.engine.rows import read_metrics as read_metrics
 from machin.env.files import replacing, writing

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from machin.arguments import checked
 from machin.engine.dispatcher import Callback
-from machin.engine.events import State, is_measured
-from machin.engine.loop import numbers
+from machin.engine.events import State, is_measured, numbers
 from machin.log import Forgiving, logger, printable
 
 _REDRAW_SECONDS, _LINE_SECONDS = 0.2, 10.0

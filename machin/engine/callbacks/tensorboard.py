@@ -12,8 +12,7 @@ from torch import Tensor
 from machin import rng
 from machin.arguments import Count, checked
 from machin.engine.dispatcher import Callback
-from machin.engine.events import State
-from machin.engine.loop import numbers
+from machin.engine.events import State, numbers
 from machin.errors import needs_extra
 from machin.log import logger
 
