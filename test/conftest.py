@@ -11,6 +11,7 @@ import torch
 import machin
 from machin.capture import captured
 from machin.engine import EventDispatcher
+from machin.experiments.imports import freeze
 from machin.rl import curve
 
 torch.set_num_threads(1)
@@ -29,7 +30,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection would go through all the modules and tests
+    freeze()  # or every full collection would go through all the modules and tests
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ child imports the library itself. A child ends as any Python program does. Each 
 request, and is answered by a status.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -56,4 +57,6 @@ if __name__ == "__main__":
         for name in [*LIBRARIES.split(), *sys.argv[1:]]:
             importlib.import_module(name)
     gc.freeze()  # so that no child spends time on these objects, or copies their memory
+    if "triton" in sys.modules:  # which would list its objects as leaks
+        atexit.register(gc.unfreeze)
     run(**serve())

@@ -49,6 +49,14 @@ def _forking(owner, with_library):
     return subprocess.Popen(command, cwd=ROOT, env=CHILD_ENV, **pipes)
 
 
+def scripted(module):
+    if not hasattr(torch.jit, "script"):
+        import pytest  # not above, as the child processes import this module too
+
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit.script(module)
+
+
 class Pair(TorchFramework):
     """Two models, an optimizer and a counter."""
 

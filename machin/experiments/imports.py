@@ -1,5 +1,6 @@
 """Importing the large libraries at the start of a process that the library owns."""
 
+import atexit
 import gc
 import sys
 from importlib import import_module
@@ -18,6 +19,13 @@ def import_for_good(*names: str) -> None:
             for name in names:
                 import_module(name)
             gc.collect()  # or garbage that refers to the caller's frame would keep its locals
-            gc.freeze()
+            freeze()
         finally:
             gc.enable()
+
+
+def freeze() -> None:
+    """Leave all present objects out of later collections, and if possible out of the last one."""
+    gc.freeze()
+    if "triton" in sys.modules:  # of PyTorch's CUDA builds: at exit it lists what was not freed
+        atexit.register(gc.unfreeze)

@@ -22,3 +22,11 @@ def test_what_a_command_makes_after_its_imports_is_freed(tmp_path):
     (tmp_path / "litter.py").write_text(LITTER)
     output = subprocess.check_output([sys.executable, "-c", COMMAND], cwd=tmp_path, text=True)
     assert output.split() == ["True", "None"]
+
+
+def test_triton_finds_its_objects_freed_at_exit(tmp_path):
+    (tmp_path / "triton.py").write_text(
+        "import atexit, gc\natexit.register(lambda: print(gc.get_freeze_count()))"
+    )
+    command = "from machin.experiments.imports import import_for_good; import_for_good('triton')"
+    assert subprocess.check_output([sys.executable, "-c", command], cwd=tmp_path).strip() == b"0"

@@ -4,6 +4,7 @@ from torch import nn
 
 from machin import ConfigError
 from machin.frame import call
+from test.helpers import scripted
 
 ONE, TWO = torch.ones(1, 1), torch.full((1, 1), 2.0)
 
@@ -13,7 +14,7 @@ class Difference(nn.Module):
         return a - b
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script, nn.DataParallel])
+@pytest.mark.parametrize("wrap", [lambda m: m, scripted, nn.DataParallel])
 def test_inputs_go_by_name_and_the_rest_is_dropped(wrap):
     assert call(wrap(Difference()), {"b": ONE, "unused": ONE}, {"a": TWO}) == 1
 

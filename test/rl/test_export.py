@@ -18,7 +18,7 @@ from machin import DDPG, DQN, PPO, ConfigError, EnvRunner, rng
 from machin.config.environments import factory
 from machin.rl import export, runs
 from test.envs import Pairs, env_for
-from test.helpers import ROOT, Critic, make, mlp, python, warnings_in, weights
+from test.helpers import ROOT, Critic, make, mlp, python, scripted, warnings_in, weights
 
 VECTOR = spaces.Box(-3, 3, (4,))
 
@@ -219,7 +219,7 @@ def test_subclass_exports_its_own_policy_and_is_left_as_it_was(tmp_path):
     assert loaded(path)(states.numpy()).tolist() == agent.qnet(states).argmin(1).tolist()
 
 
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize("wrap", [scripted, lambda m: torch.compile(m, backend="eager")])
 def test_compiled_model_exports(wrap, tmp_path):
     export(agent := DQN(wrap(mlp(4, 2))), path := tmp_path / "policy.pt2", "CartPole-v1")
     assert_acts_alike(agent, path, played("CartPole-v1"))
