@@ -6,12 +6,10 @@ release's save at half way, and are compared again. The exit status is 1 after a
 """
 
 import argparse
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -24,8 +22,8 @@ CORRECTED = {"shared layers": "a shared parameter takes one step per minibatch, 
 def extract(commit, folder):
     command = ["git", "archive", commit, "machin"]
     archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
     return folder
 
 

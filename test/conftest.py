@@ -15,6 +15,9 @@ from machin.experiments.imports import freeze
 from machin.rl import curve
 
 torch.set_num_threads(1)
+# Autograd counts the devices once. If an export came first, a CUDA build without a GPU would count
+# a fake one, and start a thread for it, after which no forked rank could compute a gradient.
+torch.ones((), requires_grad=True).backward()
 gc.set_threshold(50_000)  # importing and tracing make objects by the million
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child would compile the package anew
 multiprocessing.set_forkserver_preload(["machin.experiments.preloaded"])  # whoever starts it

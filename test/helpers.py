@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -47,6 +48,13 @@ def _forking(owner, with_library):
         *["machin.experiments.preloaded"] * with_library,
     ]
     return subprocess.Popen(command, cwd=ROOT, env=CHILD_ENV, **pipes)
+
+
+def unpack(path, folder, prefixes=("",)):
+    """Extract the members of an archive whose names begin with one of `prefixes`."""
+    with tarfile.open(path) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+        archive.extractall(folder, [item for item in archive if item.name.startswith(prefixes)])
 
 
 def scripted(module):

@@ -22,7 +22,7 @@ from machin.cli import app
 from machin.config import save_config
 from machin.rl import runs
 from test.envs import env_for
-from test.helpers import ROOT, metrics_of, warnings_in
+from test.helpers import ROOT, metrics_of, unpack, warnings_in
 from test.supervised.helpers import loader
 
 FIXTURES = ROOT / "test/fixtures"
@@ -155,8 +155,7 @@ def stored_runs():
 
 @pytest.mark.parametrize(("path", "name", "later"), list(stored_runs()))
 def test_stored_run_goes_on_as_its_release_did(path, name, later, tmp_path, monkeypatch, caplog):
-    with tarfile.open(path) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(path, tmp_path)
     monkeypatch.chdir(tmp_path)
     assert not any(verify(first_weights(name)[0]).values())
     # Another processor, or another torch, rounds differently.
@@ -168,8 +167,7 @@ def test_stored_run_goes_on_as_its_release_did(path, name, later, tmp_path, monk
 
 
 def test_stored_search_goes_on(tmp_path, monkeypatch, caplog):
-    with tarfile.open(FIXTURES / "release-0.2.0.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(FIXTURES / "release-0.2.0.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
     assert "The best of 2" in command(*SEARCH)
     assert [text.split()[0] for text in caplog.messages if " scored " in text] == ["trial-1"]

@@ -9,6 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 class AllFake(FakeTensorMode):
     """FakeTensorMode runs `real.add_(1)`, taking it for a constant. This one never does."""
 
+    # Otherwise a CUDA build without a GPU registers a fake one. Autograd then starts a thread for
+    # it, after which no forked process can compute a gradient.
+    avoid_device_init = False
+
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in self.lift_fns:

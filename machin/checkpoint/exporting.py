@@ -22,6 +22,7 @@ def write_safetensors(version: Version, path: Path) -> None:
                     raise CheckpointError(
                         f"{name}.{key} in {version} is no dense tensor, which safetensors needs."
                     )
-                tensors[f"{name}.{key}" if len(version.models) > 1 else key] = value.contiguous()
+                own = value.clone(memory_format=torch.contiguous_format)  # also if it is tied
+                tensors[f"{name}.{key}" if len(version.models) > 1 else key] = own
         with writing(path):
             file.write(safetensors.torch.save(tensors, {"format": "pt"}))

@@ -7,6 +7,7 @@ import struct
 import sys
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import IO, Any
 
@@ -148,12 +149,23 @@ def index_weights(
     try:
         records = _records(file)
         file.seek(0)
-        content = torch.load(file, map_location="meta", weights_only=True)
+        with _noting_offsets():
+            content = torch.load(file, map_location="meta", weights_only=True)
         return stored(content) if isinstance(content, dict) else None
     except Exception as error:  # both readers raise many types on what they do not know
         if isinstance(error, OSError):
             raise
         return None
+
+
+def _noting_offsets() -> AbstractContextManager[object]:
+    """Older versions of `torch.load` note where a tensor's bytes begin only during a trace."""
+    if torch.__version__ >= "2.13":
+        return nullcontext()
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return tracing(TracingContext(FakeTensorMode()))
 
 
 def _records(file: IO[bytes]) -> dict[int, int]:

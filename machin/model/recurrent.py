@@ -59,7 +59,8 @@ class Core(nn.Module):
             outputs, after = self.rnn(
                 steps, [part.contiguous() for part in memory[None].chunk(2, 2)]
             )
-            after = torch.cat(after, 2)
+            after = torch.cat(after, -1)
         else:
             outputs, after = self.rnn(steps, memory[None].contiguous())
-        return torch.cat([embedded, outputs.flatten(0, 1)], 1), after[0]
+        # Not `after[0]`: in an export, torch 2.10 gives an LSTM's state one more dimension.
+        return torch.cat([embedded, outputs.flatten(0, 1)], 1), after.flatten(0, -2)

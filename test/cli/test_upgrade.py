@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,7 @@ from machin.pipeline import TrainTask
 from machin.rl import recipe_lookup
 from machin.rl.workloads.online import OnlineWorkload
 from test.config.commands import machin, sets, stored
-from test.helpers import metrics_of, warnings_in
+from test.helpers import metrics_of, unpack, warnings_in
 from test.test_releases import FIXTURES, STEPS, config_of, go_on
 
 RECIPE = {
@@ -149,9 +148,7 @@ def test_key_that_the_run_lacks_gets_the_constructors_default_and_not_the_recipe
 @pytest.mark.parametrize("name", ["DQN", "GAIL", "Learner", "pipeline"])
 def test_run_of_the_release_goes_on_under_its_first_command(name, upgrade, monkeypatch, caplog):
     def go(folder):
-        with tarfile.open(FIXTURES / "release-0.1.0.tar.xz") as archive:
-            own = [m for m in archive if m.name.startswith((f"./{name}/", "./expert"))]
-            archive.extractall(folder, own, filter="data")
+        unpack(FIXTURES / "release-0.1.0.tar.xz", folder, (f"./{name}/", "./expert"))
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             if name == "pipeline":
