@@ -21,6 +21,7 @@ torch.ones((), requires_grad=True).backward()
 gc.set_threshold(50_000)  # importing and tracing make objects by the million
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child would compile the package anew
 multiprocessing.set_forkserver_preload(["machin.experiments.preloaded"])  # whoever starts it
+os.fsync = os.fstat  # no test can cut the power, so only the commands that they start wait for it
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 

@@ -9,16 +9,19 @@ import signal
 import sys
 import time
 
+import numpy as np
 import torch
 from torch import nn
 
 from machin import TorchFramework
 from machin.checkpoint import Table, prune, verify
 
+VALUES = torch.arange(200_000.0)  # four chunks, of which a stamp changes the last
+
 
 class Rows:
     def __init__(self):
-        self.values = torch.arange(200_000.0)  # four chunks, of which a stamp changes the last
+        self.values = VALUES.clone()
 
     def state_dict(self):
         return Table(values=self.values)
@@ -52,7 +55,7 @@ class Stamped(TorchFramework):
         parts = [self.count, record.extra, record.metrics["stamp"], self.rows.values[-1].item()]
         parts += torch.cat([self.first.weight, self.second.weight]).unique().tolist()
         assert len(set(parts)) == 1, parts
-        assert torch.equal(self.rows.values[:-1], torch.arange(199_999.0))
+        assert np.array_equal(self.rows.values[:-1], VALUES[:-1])
         return self.count
 
 
@@ -70,8 +73,8 @@ class Frozen(Stamped):
     def resume(self, *args, **kwargs):
         self.first.base.zero_()
         if record := super().resume(*args, **kwargs):
-            assert self.first.base.unique().tolist() == [7]
-            assert self.second.base.unique().tolist() == [self.count]
+            assert (self.first.base == 7).all()
+            assert (self.second.base == self.count).all()
         return record
 
 

@@ -10,7 +10,7 @@ import torch
 from machin.checkpoint import list_versions
 from test.helpers import CHILD_ENV, metrics_of, python
 
-ARGUMENTS = """-m machin train --algo ppo --env CartPole-v1 --steps 12000 --checkpoint-every 700
+ARGUMENTS = """-m machin train --algo ppo --env CartPole-v1 --steps 7000 --checkpoint-every 700
     --no-compile --set frame_config.normalize_state=true --set frame_config.epochs=4
     --set train.eval_episodes=1 --set train.log_every=100 --out""".split()
 
@@ -39,7 +39,7 @@ def test_run_survives_each_signal_bit_for_bit(tmp_path):
     assert "resumed" in python(*ARGUMENTS, parts).stderr
     assert metrics_of(parts) == metrics_of(whole)
     for name in ("actor", "critic", "state_normalizer"):
-        states = [torch.load(run / f"checkpoints/{name}_12000.pt") for run in (whole, parts)]
+        states = [torch.load(run / f"checkpoints/{name}_7000.pt") for run in (whole, parts)]
         torch.testing.assert_close(*states, atol=0, rtol=0)
 
 

@@ -1,5 +1,7 @@
 """Over random spaces and dtypes, one observation gives one action on every way to an agent."""
 
+import re
+
 import gymnasium
 import numpy as np
 import pytest
@@ -117,7 +119,10 @@ def test_training_predict_evaluation_recording_and_export_agree(seed, tmp_path, 
     recorded = np.load(tmp_path / "played.npz")["action"].reshape(expected.shape)
     found["recording"] = recorded + np.asarray(getattr(space, "start", 0), np.int64)
     if seed < 12:  # each kind of observation twice. An export takes about a second.
-        export(agent, path := tmp_path / ("policy.pt2" if seed % 4 else "policy.onnx"), env)
+        both = f"{env.observation_space} {space!r} {space.dtype}"
+        lacks_dtype = torch.__version__ < "2.13" and re.search("uint(32|64)", both)
+        name = "policy.pt2" if seed % 4 and not lacks_dtype else "policy.onnx"
+        export(agent, path := tmp_path / name, env)
         run = format_of(path).load(path.read_bytes())
         (found["export"],) = run(batch_of(env.clean[:STEPS], env.observation_space))
         assert found["export"].dtype == space.dtype
