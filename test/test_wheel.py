@@ -57,9 +57,10 @@ def core(tmp_path_factory):
     subprocess.run(install, check=True, cwd=root)
     packages = Path(sysconfig.get_path("purelib", vars={"base": root / "env"}))
     wheel = importlib.metadata.Distribution.at(next(packages.glob("machin-*.dist-info")))
-    for distribution in required(wheel).values():
-        for name in {path.parts[0] for path in distribution.files} - {"..", "__pycache__"}:
-            (packages / name).symlink_to(distribution.locate_file(name))
+    # Several may share a folder, as those of PyTorch's CUDA build do.
+    owners = {path.parts[0]: owner for owner in required(wheel).values() for path in owner.files}
+    for name in owners.keys() - {"..", "__pycache__"}:
+        (packages / name).symlink_to(owners[name].locate_file(name))
     return root / "env/bin"
 
 

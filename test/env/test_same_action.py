@@ -119,7 +119,7 @@ def test_training_predict_evaluation_recording_and_export_agree(seed, tmp_path, 
     recorded = np.load(tmp_path / "played.npz")["action"].reshape(expected.shape)
     found["recording"] = recorded + np.asarray(getattr(space, "start", 0), np.int64)
     if seed < 12:  # each kind of observation twice. An export takes about a second.
-        both = f"{env.observation_space} {space!r} {space.dtype}"
+        both = f"{env.clean[0]!r} {space.dtype}"
         lacks_dtype = torch.__version__ < "2.13" and re.search("uint(32|64)", both)
         name = "policy.pt2" if seed % 4 and not lacks_dtype else "policy.onnx"
         export(agent, path := tmp_path / name, env)
