@@ -49,6 +49,7 @@ class Builder:
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         self.pauses: list[Tensor] = []
+        self.complaints: list[str] = []
         """The tensors that Python adds up over the ranks, one between each two stages."""
         # By their storages, which are kept so that no id is used twice.
         self._memories: dict[int, tuple[Memory, torch.UntypedStorage]] = {}
@@ -202,6 +203,14 @@ class Builder:
             )
             self.add(Call(formula, self.access(copy), [self.access(copy)], has_effect=True))
         return known[key]
+
+    def require(self, condition: Tensor, complaint: str) -> None:
+        """End the program, with that message, unless a tensor of one element is true."""
+        self.complaints.append(complaint)
+        holds = self.access(self.contiguous(condition, torch.bool))
+        # No length is negative, so that entry can also tell which complaint it is.
+        ending = f"return table[BAD_LENGTH] = (word)-{len(self.complaints)}, 1;"
+        self.add(Call(f"if (!*({{0}})) {ending}", holds, [holds], has_effect=True))
 
     def pause(self, tensor: Tensor) -> Tensor:
         """End a stage. Python changes a copy of `tensor` before the next, and that is returned."""

@@ -39,6 +39,12 @@ def _along(x: Tensor, dim: int, index: Tensor) -> Indices:
     return [*[None] * (dim % max(x.ndim, 1)), index.reshape(1) if index.ndim == 0 else index]
 
 
+@rule(aten._assert_async)
+def _assert(build: Builder, out: None, x: Tensor, message: str = "Expected a true value") -> None:
+    """Newer versions of PyTorch check the inputs of some losses in this way."""
+    build.require(x, message)
+
+
 @rule(aten.index)
 def _index(build: Builder, out: Tensor, x: Tensor, indices: Indices, wraps: bool = True) -> Tensor:
     shape, source = _chosen(build, x, indices, wraps)

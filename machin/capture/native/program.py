@@ -59,6 +59,7 @@ class Program:
         scratch: The bytes that a call needs.
         outputs: The results, each as its offset in those bytes and a tensor of its form.
         pauses: The same, for the tensors that are added up over the ranks between two stages.
+        complaints: The messages of its assertions.
     """
 
     source: str
@@ -67,6 +68,7 @@ class Program:
     scratch: int
     outputs: list[tuple[int, Tensor]]
     pauses: list[tuple[int, Tensor]]
+    complaints: list[str]
 
 
 def translate(graph: GraphModule, inputs: Sequence[Tensor]) -> Program:
@@ -95,6 +97,7 @@ def translate(graph: GraphModule, inputs: Sequence[Tensor]) -> Program:
         scratch,
         [(offsets[build.memory(tensor)], tensor) for tensor in outputs],
         [(offsets[build.memory(tensor)], tensor) for tensor in build.pauses],
+        build.complaints,
     )
 
 
@@ -124,6 +127,7 @@ class Workspace:
         self._scratch = torch.zeros(program.scratch, dtype=torch.uint8, device="cpu")
         self.outputs = [self._view(*output) for output in program.outputs]
         self._pauses = [self._view(*pause) for pause in program.pauses]
+        self._complaints = program.complaints
         slots = 1 + max((place.slot for place in program.places), default=0)
         self._table = (ctypes.c_int64 * (emit.HEADER + slots))()
         kernels = (getattr(toolchain.runtime(), name) for name in ("tiles", "dots"))
@@ -143,7 +147,9 @@ class Workspace:
             tensor.copy_(SUM_OVER_RANKS(tensor))
         return self._stage(len(self._pauses))
 
-    def failure(self) -> BadIndex:
+    def failure(self) -> RuntimeError:
         """The error of a call that has failed."""
         index, length = self._table[3:5]
+        if length < 0:
+            return RuntimeError(self._complaints[-length - 1])
         return BadIndex(f"index {index} is out of bounds for a dimension of size {length}")

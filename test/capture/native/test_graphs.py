@@ -145,6 +145,22 @@ def test_index_out_of_range_is_an_error_that_changes_nothing(name):
     assert isinstance(made.latest, NativeGraph)
 
 
+def test_assertion_that_fails_raises_its_own_message_and_changes_nothing():
+    def step(total, i):
+        torch._assert_async((i > 0).all(), "too low")
+        torch._assert_async(i.max() - 9, "a nine")
+        return total.add_(i.sum())
+
+    total, made = torch.zeros(()), captured()
+    holder = Holder(step, [total])
+    for values, message in (([1, 0], "too low"), ([1, 9], "a nine")):
+        made(holder, {"i": torch.tensor([1, 2])})
+        with pytest.raises(RuntimeError, match=f"^{message}$"):
+            made(holder, {"i": torch.tensor(values)})
+    assert total == 6
+    assert isinstance(made.latest, NativeGraph)
+
+
 def test_threads_share_a_graph_but_no_memory():
     model, made = nn.Sequential(nn.Linear(40, 90), nn.Tanh(), nn.Linear(90, 9)), captured()
     holder, inputs = Holder(model, []), torch.randn(4, 200, 40)

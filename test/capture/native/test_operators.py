@@ -120,6 +120,7 @@ MOVES = {
             aten.copy(x.detach(), torch.arange(2, 2 + 3 * x.shape[2], 3)),
         ]
     ),
+    "assertion": lambda x, y, i: torch._assert_async((i >= 0).all(), "negative") or x + y,
     "mm": lambda x, y, i: x[0] @ y[0].T,
     "addmm": lambda x, y, i: torch.addmm(x[0, :, :1], x[0], y[0].T, beta=2, alpha=-1),
     "bmm": lambda x, y, i: x.mT @ y,
