@@ -34,11 +34,11 @@ def parse(text: str, kind: str, file: str) -> tuple[Any, dict[Keys, Source]]:
         line = text.count("\n", 0, error.position) + 1
         raise Fault(line, f"it holds the control character U+{error.character:04X}") from None
     except json.JSONDecodeError as error:
-        before = text[: error.pos].rstrip()
-        if before.endswith(",") and text[error.pos : error.pos + 1] in ("]", "}"):
-            raise Fault(
-                before.count("\n") + 1, "JSON allows no comma after the last item"
-            ) from None
+        # Python 3.13 and later point at such a comma, and earlier versions at the bracket.
+        comma = len(text[: error.pos].rstrip()) - 1 if text[error.pos :][:1] != "," else error.pos
+        if re.match(r",\s*[]}]", text[comma:]):
+            line = text.count("\n", 0, comma) + 1
+            raise Fault(line, "JSON allows no comma after the last item") from None
         raise _explained(text, kind, error.msg.removesuffix(" at"), error.lineno) from None
     except tomllib.TOMLDecodeError as error:
         problem, _, place = str(error).rpartition(" (at ")
