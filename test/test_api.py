@@ -76,7 +76,7 @@ def members(cls, public):
         if owner in covered or not owner.__module__.startswith("machin"):
             continue
         for name in [*vars(owner), *getattr(owner, "__dataclass_fields__", ())]:
-            is_hook = name.startswith("__") and "_func" in name
+            is_hook = name.startswith("__") and "_func" in name and name != "__annotate_func__"
             if name.startswith("_") and not is_hook and (name not in DECLARATIONS or covered):
                 continue
             value = getattr(cls, name, None)

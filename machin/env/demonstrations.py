@@ -95,7 +95,8 @@ def _arrays_in(file: BinaryIO, path: object) -> dict[str, np.ndarray]:
             raise ConfigError(
                 f"{path} is no file of demonstrations: it is not a NumPy .npz archive. {_ADVICE}"
             ) from error
-        ends = zipfile.is_zipfile(file)
+        file.seek(max(file.seek(0, os.SEEK_END) - 64, 0))
+        ends = b"PK\5\6" in file.read()  # the signature of a zip file's last record
         cause = f"damaged ({error})" if ends else "cut short (the archive has no end)"
         raise ConfigError(f"{path} is {cause}. Copy it again, in binary mode.") from error
     file.seek(0)

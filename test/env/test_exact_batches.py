@@ -233,7 +233,7 @@ from machin.env.subprocesses import Subprocesses
 
 class Stuck(gymnasium.Wrapper):
     def reset(self, **options):
-        os.kill(os.getppid(), 9)
+        os.kill(multiprocessing.parent_process().pid, 9)
         time.sleep(600)
 
 workers._GRACE_SECONDS = 0.1

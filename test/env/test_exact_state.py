@@ -289,7 +289,7 @@ class Outside(Walk):
 
 
 def closure():
-    count = itertools.repeat(0.0, 1_000)
+    count = iter([0.0] * 1_000)
     return wrappers.TransformReward(Walk(), lambda reward: reward + next(count, 1.0))
 
 
