@@ -53,11 +53,11 @@ REQUIRED = {
     ("TQC", "LunarLanderContinuous-v3"): 250,
     ("TQC", "BipedalWalker-v3"): 300,
     ("SAC", "HalfCheetah-v5"): 5000,
-    ("CrossQ", "HalfCheetah-v5"): 6500,
+    ("TQC", "HalfCheetah-v5"): 6500,
     ("DQN", "BitFlip-v0"): 0.9,
     ("SAC", "PointMaze_UMaze-v3"): 0.9,
 }
-ONE_SEED = ("MinAtar/Breakout-v1", "BipedalWalker-v3")
+ONE_SEED = {("PQN", "MinAtar/Breakout-v1"), ("TQC", "BipedalWalker-v3"), ("TQC", "HalfCheetah-v5")}
 WITH_MEMORY = {
     ("PPO", "CartPoleNoVel-v1"): 475,
     ("DQN", "CartPoleNoVel-v1"): 400,
@@ -88,7 +88,7 @@ def without_memory(algo: str) -> list[str]:
 
 def train(algo: str, env: str, out: Path, flags: list[str], jobs: int) -> float:
     """Returns the minutes that a run took."""
-    seeds, start = SEEDS[:1] if env in ONE_SEED else SEEDS, time.time()
+    seeds, start = SEEDS[:1] if (algo, env) in ONE_SEED else SEEDS, time.time()
     command = ["train", "--algo", algo, "--env", env, *flags]
     if algo == "GAIL":  # its expert is a PPO, recorded on other episodes than the test's
         machin("train", "--algo", "PPO", "--env", env, "--out", expert := out.with_name(".expert"))

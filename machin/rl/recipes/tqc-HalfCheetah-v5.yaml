@@ -1,0 +1,13 @@
+_BASE_: tqc.yaml
+env: HalfCheetah-v5
+frame_config:
+  model_kwargs:
+    critic: {critics: 3}
+  actor_learning_rate: 1.0e-3
+  critic_learning_rate: 1.0e-3
+  alpha_learning_rate: 1.0e-3
+  discount: 0.98
+  update_rate: 0.02
+  dropped_quantiles: 1
+train:
+  warmup_steps: 5000
