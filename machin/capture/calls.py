@@ -100,6 +100,17 @@ class Calls:
         return kind
 
 
+def unprofiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that runs no code of the user's. That is much quicker without reports."""
+    if not callable(profiler := sys.getprofile()):  # there is none, or it is cProfile's
+        return function(*args, **kwargs)
+    sys.setprofile(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.setprofile(profiler)
+
+
 def _kind_of_module(namespace: dict[str, Any]) -> int:
     if not purity.is_library(namespace):
         return _USER

@@ -173,17 +173,16 @@ class Captured:
     ) -> "Graph":
         # A PyTorch that lacks one of the private names in these costs speed, and nothing else.
         from machin.capture.compiler import compile_small
-        from machin.capture.draws import hoist
         from machin.capture.graphs import bound
         from machin.capture.trace import trace
 
         traced = trace(self._function, owner, tensors, static, variables, self.is_cautious)
-        draws, arguments = hoist(traced.graph), list(tensors.values())
+        arguments = list(tensors.values())
         # Copies, since arguments that share memory in this call need not do so in the next.
         inputs = [tensor.detach().clone() for tensor in arguments]
-        inputs += [*traced.state, *(draw.empty() for draw in draws)]
+        inputs += [*traced.state, *(draw.form.empty() for draw in traced.draws)]
         compiled = (compile_small if self.is_cautious else compile_graph)(traced.graph, inputs)
-        return bound(traced, arguments, draws, compiled)
+        return bound(traced, arguments, compiled)
 
 
 def _reason(error: BaseException) -> str:

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
-from machin.capture.watch import Uncapturable
+from machin.capture.form import Form
+from machin.capture.refusal import Uncapturable
 
 aten = torch.ops.aten
 
 _FILLS = "uniform_ normal_ exponential_ bernoulli_ random_ cauchy_ log_normal_ geometric_"
 _IN_PLACE = {getattr(aten, name): name for name in _FILLS.split()}
+_CPU_FLOAT = "cpu", torch.float32
 _FACTORIES = {
     aten.rand: "uniform_",
     aten.rand_like: "uniform_",
@@ -28,15 +30,11 @@ _FACTORIES = {
 
 
 class Draw(NamedTuple):
-    """A tensor like `form`, which the method of this name fills."""
+    """A tensor of this form, which the method of this name fills."""
 
-    form: Tensor
+    form: Form
     method: str
     arguments: tuple[Any, ...] = ()
-
-    def empty(self) -> Tensor:
-        form = self.form
-        return torch.empty_strided(form.shape, form.stride(), dtype=form.dtype, device=form.device)
 
     def into(self, tensor: Tensor) -> Callable[[], object]:
         """A function that draws anew into `tensor` at each call."""
@@ -45,12 +43,11 @@ class Draw(NamedTuple):
         return partial(getattr(tensor, self.method), *self.arguments)
 
 
-def hoist(module: GraphModule) -> list[Draw]:
+def hoist(graph: Graph) -> list[Draw]:
     """Replace the draws with new inputs after the others. Returns what each is to be filled with.
 
     A draw that depends on values, such as a gamma variate, stays, and so must all that follow it.
     """
-    graph = module.graph
     draws: list[Draw] = []
     body = next(node for node in graph.nodes if node.op != "placeholder")
     inputs_end = graph.call_function(aten.alias.default, (None,))  # a mark that outlasts `body`
@@ -70,7 +67,6 @@ def hoist(module: GraphModule) -> list[Draw]:
     graph.erase_node(inputs_end)
     if any(not (node.users or node.target._schema.is_mutable) for node in nodes):
         raise Uncapturable(f"it makes a random draw that it does not use, after {nodes[0].target}")
-    module.recompile()
     return draws
 
 
@@ -83,7 +79,7 @@ def _only_may_draw(node: Node) -> bool:
 
 def _as_draw(node: Node) -> tuple[Draw, Callable[..., Node]] | None:
     """The draw of a node, and a function that builds the node's value from the drawn input."""
-    packet, args, form = node.target.overloadpacket, node.args, node.meta["val"]  # type: ignore[union-attr]
+    packet, args, form = node.target.overloadpacket, node.args, node.meta["form"]  # type: ignore[union-attr]
     has_tensors = any(isinstance(argument, Node) for argument in args[1:])
     if node.kwargs.get("generator") is not None or "out" in node.kwargs:
         return None
@@ -102,7 +98,7 @@ def _as_draw(node: Node) -> tuple[Draw, Callable[..., Node]] | None:
         return _normal(form, *args)
     if node.target is aten.bernoulli.p:
         return Draw(form, "bernoulli_", args[1:]), _itself
-    if node.target is aten.bernoulli.default and form.is_cpu and form.dtype == torch.float32:
+    if node.target is aten.bernoulli.default and (form.device.type, form.dtype) == _CPU_FLOAT:
         return Draw(form, "uniform_"), partial(_below, args[0])
     return None
 
@@ -116,7 +112,7 @@ def _below(chance: Any, call: Callable[..., Node], drawn: Node) -> Node:
     return call(aten._to_copy.default, (below,), {"dtype": torch.float32})
 
 
-def _normal(form: Tensor, mean: Any, deviation: Any = 1.0) -> tuple[Draw, Callable[..., Node]]:
+def _normal(form: Form, mean: Any, deviation: Any = 1.0) -> tuple[Draw, Callable[..., Node]]:
     scales = isinstance(deviation, Node)
 
     def use(call: Callable[..., Node], drawn: Node) -> Node:

@@ -54,15 +54,13 @@ class Graph:
         calls: How often it has run through `each` and `on_arrays`.
     """
 
-    def __init__(
-        self, traced: Trace, arguments: list[Tensor], draws: list[Draw], compiled: Any
-    ) -> None:
+    def __init__(self, traced: Trace, arguments: list[Tensor], compiled: Any) -> None:
         self.guard = traced.watch.guard
         self.takes = layout_check(arguments)
         self.calls, self.binding = 0, object()
         self._variables = traced.watch.inputs
         self._state, self._pack = traced.state, traced.pack
-        self._draws, self._compiled = draws, compiled
+        self._draws, self._compiled = traced.draws, compiled
 
     def is_valid(self) -> bool:
         """Whether nothing that the trace depended on has changed."""
@@ -76,7 +74,7 @@ class Graph:
         """Run it. With `numbers`, a result of no dimensions may be a Python number."""
         for memory, read in self._variables:
             memory[0] = read()
-        drawn = [draw.into(draw.empty())() for draw in self._draws]
+        drawn = [draw.into(draw.form.empty())() for draw in self._draws]
         return self._pack(self._compiled(arguments + self._state + drawn))
 
     def each(self, batches: Tensor) -> Iterator[Any]:
@@ -95,7 +93,7 @@ class _Call(Workspace):
     @torch.inference_mode(False)
     def __init__(self, program: Program, draws: list[Draw]) -> None:
         super().__init__(program)
-        drawn = [draw.empty() for draw in draws]
+        drawn = [draw.form.empty() for draw in draws]
         self.draws = [draw.into(tensor) for draw, tensor in zip(draws, drawn, strict=True)]
         for slot, tensor in enumerate(drawn, len(self.addresses) - len(drawn)):
             self.addresses[slot] = tensor.data_ptr()
@@ -107,10 +105,8 @@ class _Call(Workspace):
 class NativeGraph(Graph):
     """One that is a `Program`. Each call takes a workspace of its own, so threads can share it."""
 
-    def __init__(
-        self, traced: Trace, arguments: list[Tensor], draws: list[Draw], compiled: Program
-    ) -> None:
-        super().__init__(traced, arguments, draws, compiled)
+    def __init__(self, traced: Trace, arguments: list[Tensor], compiled: Program) -> None:
+        super().__init__(traced, arguments, compiled)
         self._program, self._forms = compiled, [t.to("meta") for t in arguments]
         self._leaves_modes = bool(traced.watch.modes_left)
         self._sizes = [tensor.nbytes for tensor in arguments]
@@ -229,7 +225,7 @@ class NativeGraph(Graph):
         return OnArrays(is_valid, dict(zip(names, call.inputs, strict=True)), run, results)
 
 
-def bound(traced: Trace, arguments: list[Tensor], draws: list[Draw], compiled: Any) -> Graph:
+def bound(traced: Trace, arguments: list[Tensor], compiled: Any) -> Graph:
     """The graph for what `compile_graph` has returned."""
     kind = NativeGraph if isinstance(compiled, Program) else Graph
-    return kind(traced, arguments, draws, compiled)
+    return kind(traced, arguments, compiled)

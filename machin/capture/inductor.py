@@ -28,8 +28,6 @@ def compile_with_inductor(
 ) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """A function of a list like `inputs`."""
     logger.info("compiling a step with TorchInductor, which takes a while the first time.")
-    for node in graph.graph.nodes:
-        node.meta.clear()  # these fake tensors belong to a mode that the compiler does not know
     with _own_cache(), torch.no_grad():
         from torch._inductor.compile_fx import compile_fx
 

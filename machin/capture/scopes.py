@@ -187,10 +187,7 @@ class Scopes:
             self._keep_name(owner, namespace, name, where)
         if isinstance(value, ModuleType) and is_library(vars(value)):
             return
-        if isinstance(value, FunctionType) and value.__globals__.get("__package__") == "torch.fx":
-            self._watch.afterwards(self._checks.entry, namespace, name, where)  # `torch.fx.wrap`
-        else:
-            self._checks.entry(namespace, name, where)
+        self._checks.entry(namespace, name, where)
         self._watch.follow(value, where, named=True, is_cache=is_installed(namespace))
 
     def _keep_name(self, owner: Any, namespace: dict[str, Any], name: str, where: str) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from machin import rng
 from machin.capture import ambient, snapshots
+from machin.capture.calls import unprofiled
+from machin.capture.draws import Draw, hoist
 from machin.capture.dtypes import has_float64
 from machin.capture.watch import TRACING_LOCK, Uncapturable, Watch, current
 
@@ -26,8 +27,9 @@ _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", 
 
 @dataclass
 class Trace:
-    graph: GraphModule  # takes the arguments' tensors, then `state`
+    graph: GraphModule  # takes the arguments' tensors, then `state`, then `draws`
     state: list[Tensor]
+    draws: list[Draw]
     pack: Callable[[Any], Any]  # the graph's flat outputs to what the function returns
     watch: Watch
 
@@ -66,14 +68,8 @@ class _RefuseEscapes(TorchFunctionMode):
             self._watch.afterwards(ambient.watch_backward, self._watch.checks)
         if func is torch.autograd.grad or any(map(callable, (*args, *kwargs.values()))):
             return func(*args, **kwargs)
-        # No code of the user's runs below here, and tracing is much quicker without the profiler.
-        profiler = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with _without_onednn() if name == "lstm" else nullcontext():
-                return func(*args, **kwargs)
-        finally:
-            sys.setprofile(profiler)
+        with _without_onednn() if name == "lstm" else nullcontext():
+            return unprofiled(func, *args, **kwargs)
 
     def switch_back(self) -> bool:
         """Give the parameters their `requires_grad` again. True unless the step itself has."""
@@ -104,6 +100,9 @@ def _trace_settings() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(TRACING_LOCK)
         stack.enter_context(rng.fenced())
+        # What `torch.compile` has wrapped is traced as it was written. Dynamo beside the watch
+        # would crash the process.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(register_optimizer_step_pre_hook(_refuse_own_step))
         # A finalizer would pass for a part of the step, and collecting is slow.
         if gc.isenabled():
@@ -154,70 +153,38 @@ def trace(
     With `strict`, a side effect such as `print` raises `Uncapturable` before it happens. Without,
     it happens this once, and the watch's `side_effect` names it.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    from machin.capture.fakes import AllFake
+    from machin.capture.tape import Tape
 
     is_wide = all(has_float64(tensor.device) for tensor in tensors.values())
     watch = Watch(variables, torch.float64 if is_wide else torch.float32, strict)
-    escapes, packs = _RefuseEscapes(watch), []
-
-    def flat_function(_: Tensor, *values: Tensor) -> list[Tensor]:
-        with escapes:
-            result = watch.run(function, owner, dict(zip(tensors, values, strict=True)), *static)
-        outputs, pack = _flatten(result)
-        if not all(isinstance(output, Tensor | None) for output in outputs):
-            raise Uncapturable("it returns something other than tensors")
-        absent = [output is None for output in outputs]
-        packs.append(partial(_with_gaps, pack, absent) if any(absent) else pack)
-        return [output.detach().clone() for output in outputs if output is not None]
-
+    escapes = _RefuseEscapes(watch)
     with _trace_settings(), watch.watching(owner):
         ambient.watch_forward(watch.checks)
         for undo in snapshots.of_global_generators():
             watch.keep(undo, "it draws from Python's or NumPy's random generator")
-        record = make_fx(flat_function, tracing_mode="fake", _allow_non_fake_inputs=True)
-        # Fresh objects, because one tensor passed twice would become one input.
-        mode = AllFake(allow_non_fake_inputs=True)
+        tape = Tape(list(tensors.values()))
+        given = dict(zip(tensors, tape.arguments, strict=True))
         try:
-            # The first only brings the mode, which a function without arguments would lack.
-            given = torch.zeros(1, device="cpu"), *tensors.values()
-            graph = record(*(mode.from_tensor(item.detach().clone()) for item in given))
+            with tape.recording():
+                with escapes:
+                    result = watch.run(function, owner, given, *static)
+                outputs, pack = _flatten(result)
+                if not all(isinstance(output, Tensor | None) for output in outputs):
+                    raise Uncapturable("it returns something other than tensors")
+                copies = [output.detach().clone() for output in outputs if output is not None]
         finally:
             is_switched = escapes.switch_back()
         if is_switched:
             raise Uncapturable("it leaves a parameter's requires_grad changed")
-    state = _lift(graph)
+    graph, state = tape.finish(copies), tape.state
+    draws = hoist(graph)
     guarded = {id(tensor): tensor for tensor in state if id(tensor) not in watch.settled}
     guarded |= {key: parameter for key, (parameter, _) in escapes.switched.items()}
     watch.guard.tensors(list(guarded.values()))
     for table in watch.optimizer_states.values():
         watch.guard.all_values(table)
-    pack = partial(_leaving_modes, packs[0], watch.modes_left) if watch.modes_left else packs[0]
-    return Trace(graph, state, pack, watch)
-
-
-def _lift(module: GraphModule) -> list[Tensor]:
-    """Turn each real tensor that the function reached, wherever it lives, into an input."""
-    graph = module.graph
-    graph.erase_node(next(iter(graph.nodes)))
-    body = next(node for node in graph.nodes if node.op != "placeholder")
-    lifted: dict[int, tuple[Tensor, torch.fx.Node]] = {}
-    constants = [node for node in graph.nodes if node.op == "get_attr"]
-    for node in constants:
-        tensor = getattr(module, node.target)
-        if not isinstance(tensor, Tensor):
-            raise Uncapturable(f"it passes a {type(tensor).__name__} to an operator")
-        if id(tensor) not in lifted:
-            with graph.inserting_before(body):
-                lifted[id(tensor)] = tensor, graph.placeholder(f"state_{len(lifted)}")
-        node.replace_all_uses_with(lifted[id(tensor)][1])
-    for node in constants:
-        graph.erase_node(node)
-    for target in {node.target for node in constants}:
-        delattr(module, target)
-    for node in graph.nodes:
-        if node.target is torch.ops.aten.lift_fresh_copy.default:
-            node.target = torch.ops.aten.clone.default
-    module.recompile()
-    return [tensor for tensor, _ in lifted.values()]
+    if any(absent := [output is None for output in outputs]):
+        pack = partial(_with_gaps, pack, absent)
+    if watch.modes_left:
+        pack = partial(_leaving_modes, pack, watch.modes_left)
+    return Trace(GraphModule({}, graph), state, draws, pack, watch)

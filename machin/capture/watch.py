@@ -112,7 +112,7 @@ class Watch:
         self._snapshots.append((undo, reason, is_cache))
 
     def afterwards(self, action: Callable[..., None], *args: Any) -> None:
-        """Put a check off until PyTorch's tracer has taken its own patches away."""
+        """Put a check off until the trace's own modes and hooks are gone."""
         self._afterwards.append(partial(action, *args))
 
     @contextmanager
@@ -326,7 +326,7 @@ class Watch:
                 raise
             if name == "forward" and isinstance(obj, nn.Module):
                 self.checks.attribute(obj, "__class__", f"the class of {type(obj).__name__}")
-                self.afterwards(self.checks.attribute, type(obj), "__call__", "Module.__call__")
+                self.checks.attribute(type(obj), "__call__", "Module.__call__")
             return self._read(obj, name, value)
 
         def spy_set(obj: Any, name: str, value: Any) -> None:

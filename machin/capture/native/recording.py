@@ -72,7 +72,7 @@ def record(graph: GraphModule, inputs: Sequence[Tensor], places: Sequence[Place]
             elif node.target is operator.getitem:
                 values[node] = operator.getitem(*args)
             else:
-                values[node] = recorder.apply(node.target, args, kwargs, node.meta.get("val"))
+                values[node] = recorder.apply(node.target, args, kwargs, node.meta.get("form"))
     for tensor in outputs:
         build.memory(tensor).is_shared = True
     return Recorded(build, outputs)
@@ -104,7 +104,7 @@ class _Recorder(TorchDispatchMode):
         return self.apply(func, args, kwargs or {})
 
     def apply(self, func: Any, args: Any, kwargs: Mapping[str, Any], traced: Any = None) -> Any:
-        """The result of an operator, in the layout of its result in the trace if that is given."""
+        """The result of an operator, in the layout of its `Form` in the trace if that is given."""
         if not hasattr(func, "overloadpacket") or "out" in kwargs:
             raise Unsupported(f"calls {func}")
         if kwargs.get("device") is not None:
@@ -136,7 +136,7 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.prims.copy_strided.default:  # how decompositions choose a layout
             return build.copy(build.like(func(*args)), args[0])
         if packet in RULES:
-            out = func(*args, **kwargs) if traced is None else map_aggregate(traced, _form)
+            out = func(*args, **kwargs) if traced is None else map_aggregate(traced, _on_meta)
             return RULES[packet](build, out, *args, **kwargs)
         if (
             packet in DECOMPOSED or name.startswith("_native_batch_norm_legit")
@@ -159,17 +159,15 @@ class _Recorder(TorchDispatchMode):
         """Later views in the graph may rely on the strides that a result had in the trace."""
         if isinstance(traced, list | tuple):
             return [self._in_layout(*pair) for pair in zip(result, traced, strict=True)]
-        if traced is None or not traced.numel():
+        if traced is None or 0 in traced.shape:
             return result
         if (result.shape, result.dtype) != (traced.shape, traced.dtype):
             raise Unsupported("has a result of another shape or dtype than in the trace")
-        strides = zip(result.shape, result.stride(), traced.stride(), strict=True)
+        strides = zip(result.shape, result.stride(), traced.strides, strict=True)
         if all(length == 1 or own == wanted for length, own, wanted in strides):
             return result
-        return self._build.copy(self._build.like(traced), result)
+        return self._build.copy(self._build.like(_on_meta(traced)), result)
 
 
-def _form(traced: Any) -> Any:
-    if not isinstance(traced, Tensor):
-        return traced
-    return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device="meta")
+def _on_meta(form: Any) -> Any:
+    return None if form is None else form.empty("meta")
