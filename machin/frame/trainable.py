@@ -389,14 +389,16 @@ class Trainable(TorchFramework, metaclass=PostInitMeta):
 
     def _run_train_step(self, batch: Any) -> dict[str, Any]:
         """The whole step, as a function of tensors. It runs as it is, or is compiled."""
-        result = self._call_train_step(batch, self._device_for_batches())
-        result = checked_result(result, self, "train_step")
+        result = checked_result(self._call_train_step(batch), self, "train_step")
         return {name: nested.map_tensors(Tensor.detach, value) for name, value in result.items()}
 
-    def _call_train_step(self, batch: Any, device: torch.device, update_target: bool = True) -> Any:
+    def _call_train_step(
+        self, batch: Any, device: torch.device | None = None, update_target: bool = True
+    ) -> Any:
         """Call `train_step` in the mixed precision, and then move the target networks."""
         updater, rules = self._step_updater, self._step_rules()
-        with rules.autocast(device):
+        is_mixed = rules.precision  # only then is the device worth the search
+        with rules.autocast(device or self._device_for_batches()) if is_mixed else nullcontext():
             if watch.current() or not (option := self._option_of_optimize(rules)):
                 result = self.train_step(batch)
             else:

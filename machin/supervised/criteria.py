@@ -6,9 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from machin.capture import watch
 from machin.frame.update.weighting import PADDING, holds_class
 
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+_FEW_LABELS = 256
 
 
 def setting(criterion: Any, name: str, default: Any = None) -> Any:
@@ -37,13 +39,21 @@ def count_targets(criterion: Any, targets: Any) -> int | Tensor | None:
         return targets.numel() // targets.shape[1] if targets.ndim > 1 else None
     if reduction == "none":  # a learner takes the mean of all the elements
         return targets.numel()
-    weight = setting(criterion, "weight")
-    classes = targets.long() if weight is None else targets.to(weight.device).long()
-    counts = classes != setting(criterion, "ignore_index", PADDING)
+    weight, ignored = setting(criterion, "weight"), setting(criterion, "ignore_index", PADDING)
     if weight is None:
-        return counts.sum()
+        return _count_others(targets, ignored)
+    classes = targets.to(weight.device).long()
     # A class that is out of range is left for the criterion to refuse.
-    return (weight.detach()[classes.clamp(0, len(weight) - 1)].float() * counts).sum()
+    return (weight.detach()[classes.clamp(0, len(weight) - 1)].float() * (classes != ignored)).sum()
+
+
+def _count_others(classes: Tensor, ignored: int) -> int | Tensor:
+    """Python counts a few labels faster than PyTorch does, which shows in a small model's step."""
+    is_short = classes.is_cpu and classes.ndim == 1 and classes.shape[0] <= _FEW_LABELS
+    if is_short and not watch.current():  # a compiled step must count each batch anew
+        labels = classes.tolist()
+        return len(labels) - labels.count(ignored)
+    return (classes.long() != ignored).sum()
 
 
 def may_weigh_unevenly(criterion: Any, targets: Any) -> bool:

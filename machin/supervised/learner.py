@@ -325,9 +325,14 @@ class Learner(Trainable):
 
     def _step_rules(self) -> StepRules:
         """With one optimizer, the backward pass is that of a plain PyTorch loop."""
-        summed = criteria.setting(self.criterion, "reduction") == "sum"
-        alone = len(self.optimizers) <= 1
-        return super()._step_rules()._replace(sums_losses=summed, all_leaves=alone)
+        return StepRules(  # it is built several times a step, and `_replace` is slow
+            self.gradient_max,
+            self._backward,
+            self.accumulate,
+            self.mixed_precision,
+            sums_losses=criteria.setting(self.criterion, "reduction") == "sum",
+            all_leaves=len(self.optimizers) <= 1,
+        )
 
     def _replace_all_optimizers(self, optimizers: list[Optimizer]) -> None:
         count = 1 + len(super().optimizers)

@@ -219,6 +219,26 @@ def test_count_targets_weights_a_loss_of_ones_own(caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.parametrize("dtype", [torch.long, torch.uint8])
+@pytest.mark.parametrize("samples", [4, 256, 260])
+@pytest.mark.parametrize("ignored", [0, -100])
+def test_labels_are_counted_in_short_and_long_batches(dtype, samples, ignored):
+    labels = torch.tensor([0, 1, 156, 2], dtype=dtype).repeat(samples // 4)  # 156 is -100 as a byte
+    learner = Learner(network(), criterion=nn.CrossEntropyLoss(ignore_index=ignored))
+    assert learner.count_targets((None, labels)) == samples * (1 if ignored else 0.75)
+
+
+def test_compiled_step_that_counts_its_labels_counts_each_batch(graphs):
+    class Reporting(Learner):
+        def train_step(self, batch):
+            return super().train_step(batch) | {"count": self.count_targets(batch)}
+
+    learner = Reporting(nn.Linear(2, 2), criterion=nn.CrossEntropyLoss(), compile=True)
+    labels = torch.tensor([[0, 1, 1], [0, 1, -100], [-100, -100, 1], [1, 1, 0]])
+    assert [learner.learn((torch.ones(3, 2), row))["count"] for row in labels] == [3, 2, 1, 3]
+    assert len(graphs) == 1
+
+
 class Wrapping(nn.Module):
     def __init__(self, **options):
         super().__init__()

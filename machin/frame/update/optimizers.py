@@ -1,7 +1,7 @@
 """A framework's optimizers with their schedulers."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple, Protocol, overload, runtime_checkable
 
 import torch
@@ -53,9 +53,12 @@ class Share(NamedTuple):
     left_alone: Sequence[Tensor] = ()
     """Its other parameters, which belong to an optimizer before it."""
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
+    def alone(self) -> AbstractContextManager[None]:
         """A block in which the optimizer sees only the gradients that are its own."""
+        return self._hiding() if self.left_alone else nullcontext()
+
+    @contextmanager
+    def _hiding(self) -> Iterator[None]:
         hidden = [(parameter, parameter.grad) for parameter in self.left_alone]
         for parameter, _ in hidden:
             parameter.grad = None
