@@ -43,7 +43,12 @@ from machin.frame.recurrence import Recurrence, takes_rows_for_steps
 from machin.frame.scope import Scope, scope_of
 from machin.frame.trainable import Trainable, TrainableInternals
 from machin.frame.unread import UnreadLosses, as_numbers, require_finite_losses
-from machin.frame.update.optimizers import OptimizerClass, Optimizers, SchedulerKwargs
+from machin.frame.update.optimizers import (
+    OptimizerClass,
+    Optimizers,
+    SchedulerKwargs,
+    step_scheduler,
+)
 from machin.frame.update.rules import Precision, StepRules
 from machin.frame.update.schedules import Schedules
 from machin.frame.update.shortcut import shortcut_to
@@ -850,7 +855,7 @@ class Algorithm(Trainable):
     def update_lr_scheduler(self) -> None:
         """Step every learning rate scheduler. A runner calls this after each `update`."""
         for scheduler in self.lr_schedulers:
-            scheduler.step()
+            step_scheduler(scheduler)
 
     def enable_data_parallel(self) -> None:
         """Take rank 0's weights, and from now on average gradients. Every rank calls this.

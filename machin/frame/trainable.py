@@ -32,6 +32,7 @@ from machin.frame.update.optimizers import (
     bare_scheduler,
     interval_of,
     parameters_of,
+    step_scheduler,
 )
 from machin.frame.update.rules import Precision, StepRules
 from machin.frame.update.targets import DEFAULT_RATE, Targets
@@ -436,7 +437,7 @@ class Trainable(TorchFramework, metaclass=PostInitMeta):
         for scheduler in self.lr_schedulers:
             is_due = interval_of(scheduler, self.scheduler_interval) == interval
             if is_due and not isinstance(bare_scheduler(scheduler), ReduceLROnPlateau):
-                scheduler.step()
+                step_scheduler(scheduler)
 
     def _step_rules(self) -> StepRules:
         return StepRules(self.gradient_max, self._backward, self.accumulate, self.mixed_precision)

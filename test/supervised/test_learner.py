@@ -3,6 +3,7 @@ import torch
 from torch import nn, optim
 
 from machin import ConfigError, Runner
+from machin.checkpoint import list_versions
 from machin.supervised import Learner
 from machin.testing import check_framework
 from test.helpers import warnings_in
@@ -59,6 +60,19 @@ def test_really_compiled_step_agrees_with_eager(caplog):
     assert len(run.learner._step_updater.captured._graphs) == 1
     assert "eagerly" not in caplog.text
     torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("steps", "saved"), [(3, 2), (5, 5)])
+def test_run_that_outlasts_its_one_cycle_says_so_and_keeps_its_versions(steps, saved, tmp_path):
+    def fit(total_steps):
+        options = {"lr_scheduler": optim.lr_scheduler.OneCycleLR, "out": tmp_path}
+        options["lr_scheduler_kwargs"] = {"max_lr": 0.05, "total_steps": total_steps}
+        runner(checkpoint_every=saved, **options).fit(2)
+
+    for total_steps in (steps, 100):  # the second resumes the first, with the schedule of that
+        with pytest.raises(ConfigError, match=f"past the {steps} steps of its OneCycleLR"):
+            fit(total_steps)
+        assert [info.version for info in list_versions(tmp_path / "checkpoints")] == [saved]
 
 
 def test_what_cannot_be_captured_runs_eagerly_with_one_line(caplog, graphs):

@@ -148,6 +148,21 @@ def interval_of(scheduler: Any, chosen: Interval | None) -> Interval:
     return chosen or ("batch" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch")
 
 
+def step_scheduler(scheduler: Any) -> None:
+    """Step it, and explain the error of a `OneCycleLR` whose run is longer than its schedule."""
+    try:
+        scheduler.step()
+    except ValueError as error:
+        bare = bare_scheduler(scheduler)
+        if not (isinstance(bare, OneCycleLR) and bare.last_epoch > bare.total_steps):
+            raise
+        raise ConfigError(
+            f"training goes on past the {bare.total_steps:,} steps of its OneCycleLR. A resumed "
+            "run keeps the schedule that it began with, so start a new run with a longer one. "
+            "With init_from, that begins from this run's weights."
+        ) from error
+
+
 class Optimizers:
     """Builds optimizers of one class, each with its scheduler, and keeps them in order.
 
