@@ -155,7 +155,7 @@ def stored_runs():
 
 @pytest.mark.parametrize(("path", "name", "later"), list(stored_runs()))
 def test_stored_run_goes_on_as_its_release_did(path, name, later, tmp_path, monkeypatch, caplog):
-    unpack(path, tmp_path)
+    unpack(path, tmp_path, (f"./{name}/", "./expert.npz", "./played.npz"))
     monkeypatch.chdir(tmp_path)
     assert not any(verify(first_weights(name)[0]).values())
     # Another processor, or another torch, rounds differently.
