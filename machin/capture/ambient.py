@@ -1,5 +1,6 @@
 """The settings and hooks of PyTorch as a whole, which change what a step does from outside."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,20 @@ def watch_forward(checks: Checks) -> None:
     checks.probe(torch, function_modes, "a TorchFunctionMode")
     checks.probe(torch, count_dispatch_modes, "a TorchDispatchMode")
     checks.probe(torch, torch.get_default_dtype, "the default dtype")
+
+
+def watch_autocast(checks: Checks, device_types: set[str]) -> None:
+    """A graph has the casts that autocast made in its trace. `Captured` sees if the CPU's is on."""
+    for kind in filter(torch.amp.is_autocast_available, sorted(device_types)):
+        if kind != "cpu":
+            checks.probe(torch, partial(torch.is_autocast_enabled, kind), f"autocast on {kind}")
+        if torch.is_autocast_enabled(kind):
+            checks.probe(torch, partial(torch.get_autocast_dtype, kind), f"{kind} autocast's dtype")
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    """A block for compiling or running a graph, which would otherwise be cast a second time."""
+    return _private("_DisableAutocast")()
 
 
 def watch_backward(checks: Checks) -> None:

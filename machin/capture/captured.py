@@ -9,7 +9,7 @@ from torch import Tensor
 
 from machin.capture.native.statements import Unsupported
 from machin.capture.native.toolchain import NoCompiler
-from machin.capture.watch import Uncapturable
+from machin.capture.refusal import NOT_DENSE, Uncapturable, is_dense
 from machin.log import logger
 
 if TYPE_CHECKING:
@@ -81,6 +81,9 @@ class Captured:
         # Most calls are like the one before, which is quicker to check than to look up.
         latest, graph = self._latest or (None, None)
         if not (latest == call and graph and graph.takes(*arguments) and graph.is_valid()):
+            if not all(map(is_dense, arguments)):
+                self.fall_back(NOT_DENSE)
+                return self._function(owner, tensors, *static)
             graphs = self._graphs.setdefault((call, *map(_form_of, arguments)), [])
             arguments = list(map(Tensor.contiguous, arguments))
             graph = next((graph for graph in graphs if graph.is_valid()), None)
@@ -172,6 +175,7 @@ class Captured:
         variables: set[tuple[int, str]],
     ) -> "Graph":
         # A PyTorch that lacks one of the private names in these costs speed, and nothing else.
+        from machin.capture.ambient import without_autocast
         from machin.capture.compiler import compile_small
         from machin.capture.graphs import bound
         from machin.capture.trace import trace
@@ -181,7 +185,8 @@ class Captured:
         # Copies, since arguments that share memory in this call need not do so in the next.
         inputs = [tensor.detach().clone() for tensor in arguments]
         inputs += [*traced.state, *(draw.form.empty() for draw in traced.draws)]
-        compiled = (compile_small if self.is_cautious else compile_graph)(traced.graph, inputs)
+        with without_autocast():
+            compiled = (compile_small if self.is_cautious else compile_graph)(traced.graph, inputs)
         return bound(traced, arguments, compiled)
 
 

@@ -52,10 +52,7 @@ def hoist(graph: Graph) -> list[Draw]:
     body = next(node for node in graph.nodes if node.op != "placeholder")
     inputs_end = graph.call_function(aten.alias.default, (None,))  # a mark that outlasts `body`
     body.prepend(inputs_end)
-    nodes = [
-        n for n in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
-    ]
-    nodes = [node for node in nodes if not _only_may_draw(node)]
+    nodes = list(filter(is_draw, graph.nodes))
     while nodes and (found := _as_draw(nodes[0])) is not None:
         node, (draw, use) = nodes.pop(0), found
         with graph.inserting_before(inputs_end):
@@ -68,6 +65,12 @@ def hoist(graph: Graph) -> list[Draw]:
     if any(not (node.users or node.target._schema.is_mutable) for node in nodes):
         raise Uncapturable(f"it makes a random draw that it does not use, after {nodes[0].target}")
     return draws
+
+
+def is_draw(node: Node) -> bool:
+    """Whether a node takes numbers from a random generator."""
+    is_marked = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_marked and not _only_may_draw(node)
 
 
 def _only_may_draw(node: Node) -> bool:

@@ -19,6 +19,12 @@ class AllFake(FakeTensorMode):
             args, kwargs = self._faked(args), {k: self._faked(v) for k, v in kwargs.items()}
         return super().dispatch(func, types, args, kwargs)
 
+    def forget_values(self, changed: list[Tensor]) -> None:
+        """These are no constants any more. The mode sees that itself, except inside a list."""
+        for tensor in changed:
+            if isinstance(tensor, FakeTensor) and tensor.constant is not None:
+                self.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+
     def _faked(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return value if isinstance(value, FakeTensor) else self.from_tensor(value)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from machin.capture.ambient import without_autocast
 from machin.capture.draws import Draw
 from machin.capture.guard import MOVED, layout_check
 from machin.capture.native import toolchain
@@ -75,7 +76,8 @@ class Graph:
         for memory, read in self._variables:
             memory[0] = read()
         drawn = [draw.into(draw.form.empty())() for draw in self._draws]
-        return self._pack(self._compiled(arguments + self._state + drawn))
+        with without_autocast():
+            return self._pack(self._compiled(arguments + self._state + drawn))
 
     def each(self, batches: Tensor) -> Iterator[Any]:
         """Run it on each of `batches`, as its one argument, with no check in between."""

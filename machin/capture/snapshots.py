@@ -65,6 +65,31 @@ def of_name(owner: Any, namespace: dict[str, Any], name: str) -> Undo:
     return _undo(partial(namespace.get, name, ABSENT), write)
 
 
+def of_stored_fakes(namespace: dict[str, Any]) -> Undo:
+    """An object's `__dict__`, where a `cached_property` stores its value without assigning it."""
+    before = namespace.copy()
+
+    def undo() -> bool:
+        now = namespace.copy()  # another thread may be changing it
+        names = [k for k, v in now.items() if before.get(k, ABSENT) is not v and _holds_fake(v)]
+        for name in names:
+            del namespace[name]
+        namespace.update({name: before[name] for name in names if name in before})
+        return bool(names)
+
+    return undo
+
+
+def _holds_fake(value: Any, depth: int = 4) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    if isinstance(value, torch.Tensor) or not depth:
+        return isinstance(value, FakeTensor)
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return any(_holds_fake(item, depth - 1) for item in value)
+
+
 def contents(cell: CellType) -> Any:
     with suppress(ValueError):
         return cell.cell_contents

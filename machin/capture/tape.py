@@ -12,14 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_has_kernel_for_dispatch_key as _has_kernel
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import TorchDispatchMode, autograd_would_have_decomposed
 
 from machin.capture.calls import unprofiled
+from machin.capture.draws import is_draw
 from machin.capture.fakes import AllFake
 from machin.capture.form import Form
-from machin.capture.refusal import Uncapturable
+from machin.capture.refusal import NOT_DENSE, Uncapturable, is_dense
+from machin.capture.unrecorded import Seeds, SharedArrays
 
 aten = torch.ops.aten
 
@@ -47,6 +50,7 @@ class Tape(TorchDispatchMode):
         self.graph = Graph()
         self.state: list[Tensor] = []
         self._fakes = AllFake(allow_non_fake_inputs=True)
+        self._seeds, self._arrays = Seeds(), SharedArrays()
         self._nodes: dict[int, tuple[Node, Tensor]] = {}  # the tensor, so that its id stays its own
         self._end_of_inputs = self.graph.call_function(aten.alias.default, (None,))
         # Fresh objects, because one tensor passed twice would become one input.
@@ -62,6 +66,8 @@ class Tape(TorchDispatchMode):
         try:
             with self._fakes, self:
                 yield
+            self._seeds.check()
+            self._arrays.check()
         finally:
             torch.set_autocast_cache_enabled(was_caching)
 
@@ -81,11 +87,10 @@ class Tape(TorchDispatchMode):
             raise Uncapturable(f"it passes a function to the operator {func}")
         if func.namespace in ("prim", "profiler"):  # they compute no tensor
             return func(*args, **kwargs)
-        if func.has_kernel_for_dispatch_key(_COMPOSITE) and autograd_would_have_decomposed(
-            func, args
-        ):
-            with self:  # inference mode has skipped autograd
-                return func.decompose(*args, **kwargs)
+        if _has_kernel(func.name(), _COMPOSITE) and autograd_would_have_decomposed(func, args):
+            # Inference mode has skipped autograd. `decompose` might not take eager code's kernel.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:  # which fails unless it reads a constant
             return func(*args, **kwargs)
         target = func
@@ -94,7 +99,16 @@ class Tape(TorchDispatchMode):
         named = {name: self._in_graph(value) for name, value in kwargs.items()}
         name = target.overloadpacket.__name__
         node = self.graph.create_node("call_function", target, self._in_graph(args), named, name)
+        if is_draw(node):
+            self._seeds.note_draw()
+        written = list(_written(func, args, kwargs))
+        for tensor in written:
+            self._arrays.note_write(tensor)
         result = func(*args, **kwargs)
+        if isinstance(args[0] if args else None, list | tuple):
+            self._fakes.forget_values(written)
+        if func is aten.lift_fresh_copy.default:
+            self._arrays.note(args[0], result)
         self._note(result, node)
         return result
 
@@ -102,6 +116,10 @@ class Tape(TorchDispatchMode):
         """An operator's argument, with a node in place of each tensor."""
         if isinstance(value, Tensor):
             if id(value) not in self._nodes:
+                if isinstance(value, FakeTensor):
+                    raise Uncapturable("it makes a tensor without an operator, as copy.copy does")
+                if not is_dense(value):
+                    raise Uncapturable(NOT_DENSE)
                 self.state.append(value)
                 self._add_input(value)
             return self._nodes[id(value)][0]
@@ -125,3 +143,12 @@ class Tape(TorchDispatchMode):
             form = list(map(self._note, result, parts))
         node.meta["form"] = form
         return form
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors that an operator changes in place."""
+    for place, argument in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[place] if place < len(args) else kwargs.get(argument.name)
+            items = value if isinstance(value, list | tuple) else [value]
+            yield from filter(torch.is_tensor, items)

@@ -23,6 +23,7 @@ from machin.capture.dtypes import has_float64
 from machin.capture.watch import TRACING_LOCK, Uncapturable, Watch, current
 
 _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__"}
+_READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
 @dataclass
@@ -48,6 +49,8 @@ class _RefuseEscapes(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _READS_VALUES:
             raise Uncapturable(f"it branches on a tensor's value or takes it out ({name})")
+        if _reads_memory(name, args, kwargs or {}):
+            raise Uncapturable(f"it takes a tensor's value out, for {name}")
         if name == "backward":
             raise Uncapturable("it calls backward itself, instead of optimize")
         if name == "__set__" and (field := func.__self__.__name__) in ("data", "grad"):
@@ -77,6 +80,22 @@ class _RefuseEscapes(TorchFunctionMode):
         for parameter, before in left:
             parameter.requires_grad_(before)
         return bool(left)
+
+
+def _reads_memory(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a function is given a tensor that it reads directly, and not through an operator."""
+    if name in _READS_LISTS:
+        return any(_holds_tensor(v) for v in (*args, *kwargs.values()) if not isinstance(v, Tensor))
+    if name in ("__getitem__", "__setitem__"):
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return any(_holds_tensor(index) for index in indices if not isinstance(index, Tensor))
+    return name == "tensor_split" and sum(map(_holds_tensor, (*args, *kwargs.values()))) > 1
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor)
 
 
 @contextmanager
@@ -160,6 +179,7 @@ def trace(
     escapes = _RefuseEscapes(watch)
     with _trace_settings(), watch.watching(owner):
         ambient.watch_forward(watch.checks)
+        ambient.watch_autocast(watch.checks, {"cpu", *(t.device.type for t in tensors.values())})
         for undo in snapshots.of_global_generators():
             watch.keep(undo, "it draws from Python's or NumPy's random generator")
         tape = Tape(list(tensors.values()))

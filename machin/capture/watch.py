@@ -203,6 +203,9 @@ class Watch:
                 self._scopes.add(value)
         elif not (named and type(value).__module__.startswith("torch.utils.tensorboard")):
             self._objects[id(value)] = value
+            if isinstance(own := getattr(value, "__dict__", None), dict):
+                reason = f"it stores a tensor in {type(value).__name__}, as cached_property does"
+                self.keep(snapshots.of_stored_fakes(own), reason)
             self._scopes.add(type(value))
             self._spy_on(type(value))
             if isinstance(value, nn.Module):
