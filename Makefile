@@ -44,9 +44,10 @@ portability: $(VENV)/.dev
 	CC="$(SANITIZED)" LD_PRELOAD="$(shell gcc -print-file-name=libasan.so) libstdc++.so.6" \
 		ASAN_OPTIONS=detect_leaks=0 $(NATIVE)
 
-# torch comes first and alone, so that no other package chooses its build.
+# torch comes first and alone, so that no other package chooses its build. An environment that
+# exists is kept, because making it again with another Python would break it.
 $(VENV)/.core: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) torch==2.13.0
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
