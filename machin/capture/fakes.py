@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.graph import increment_version
 
 
 class AllFake(FakeTensorMode):
@@ -24,6 +25,7 @@ class AllFake(FakeTensorMode):
         for tensor in changed:
             if isinstance(tensor, FakeTensor) and tensor.constant is not None:
                 self.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+                increment_version(tensor)  # PyTorch 2.16 also remembers the value of each version
 
     def _faked(self, value: Any) -> Any:
         if isinstance(value, Tensor):
