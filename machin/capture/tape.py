@@ -22,7 +22,7 @@ from machin.capture.draws import is_draw
 from machin.capture.fakes import AllFake
 from machin.capture.form import Form
 from machin.capture.refusal import NOT_DENSE, Uncapturable, is_dense
-from machin.capture.unrecorded import Seeds, SharedArrays
+from machin.capture.unrecorded import Paused, Seeds, SharedArrays
 
 aten = torch.ops.aten
 
@@ -45,12 +45,12 @@ class Tape(TorchDispatchMode):
 
     supports_higher_order_operators = True  # in order to name one
 
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, arguments: Sequence[Tensor], paused: Paused) -> None:
         super().__init__()
         self.graph = Graph()
         self.state: list[Tensor] = []
         self._fakes = AllFake(allow_non_fake_inputs=True)
-        self._seeds, self._arrays = Seeds(), SharedArrays()
+        self._seeds, self._arrays = Seeds(), SharedArrays(paused)
         self._nodes: dict[int, tuple[Node, Tensor]] = {}  # the tensor, so that its id stays its own
         self._end_of_inputs = self.graph.call_function(aten.alias.default, (None,))
         # Fresh objects, because one tensor passed twice would become one input.

@@ -182,7 +182,7 @@ def trace(
         ambient.watch_autocast(watch.checks, {"cpu", *(t.device.type for t in tensors.values())})
         for undo in snapshots.of_global_generators():
             watch.keep(undo, "it draws from Python's or NumPy's random generator")
-        tape = Tape(list(tensors.values()))
+        tape = Tape(list(tensors.values()), watch.paused)
         given = dict(zip(tensors, tape.arguments, strict=True))
         try:
             with tape.recording():

@@ -1,13 +1,15 @@
 """Noticing what a step changes without an operator, which its graph would therefore lack."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from machin.capture.refusal import Uncapturable
+
+Paused = Callable[[], AbstractContextManager[None]]
+"""Gives a block that is not traced, as `Watch.paused` does."""
 
 
 class Seeds:
@@ -37,13 +39,14 @@ class Seeds:
 class SharedArrays:
     """The tensors that a step makes on NumPy's memory. A graph copies them, so none may change."""
 
-    def __init__(self) -> None:
+    def __init__(self, paused: Paused) -> None:
+        self._paused = paused
         self._contents: list[tuple[Tensor, bytes]] = []
         self._fakes: list[Tensor] = []
 
     def note(self, tensor: Tensor, fake: Tensor) -> None:
         """The step has made `tensor` from Python's data, and goes on with `fake` in its place."""
-        with _really():
+        with self._paused():
             if not tensor.untyped_storage().resizable():  # so PyTorch does not own the memory
                 self._contents.append((tensor, tensor.numpy().tobytes()))
                 self._fakes.append(fake)
@@ -51,17 +54,11 @@ class SharedArrays:
     def note_write(self, written: Tensor) -> None:
         """An operator is about to change this tensor in place."""
         for fake in self._fakes:
-            with _really():
+            with self._paused():
                 if written.untyped_storage() is fake.untyped_storage():
                     raise Uncapturable("it changes a NumPy array through a tensor")
 
     def check(self) -> None:
-        with _really():
+        with self._paused():
             if any(tensor.numpy().tobytes() != before for tensor, before in self._contents):
                 raise Uncapturable("it changes a NumPy array after making a tensor from it")
-
-
-@contextmanager
-def _really() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
